@@ -5,7 +5,7 @@ loaded when the program imports what they are about:
 
 - `cuda` knows whether CUDA has started, and explains a failed fork. `ctypes_driver` and `frameworks` feed it, and keep
   a parent clean that only asks about CUDA.
-- `processes` and `workers` decide for each child. `reach` tells whether its work leads to the GPU.
+- `processes` and `children` decide for each child. `reach` tells whether its work leads to the GPU.
 - `renewal` replaces such a child with a fresh interpreter. `snapshot` says what it takes along, `carry` how.
 - `tensors` and `lending` pass GPU data between processes. `engines` sets memory defaults.
 """
