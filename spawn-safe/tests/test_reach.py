@@ -68,3 +68,19 @@ def test_a_worker_is_spawned_only_for_what_its_dataset_uses(forking, lines, fork
     """
     said = forking.output(program, *lines, PYTHONPATH="site-packages").split()
     assert dict(zip(lines, said)) == dict.fromkeys(lines, str(forked))
+
+
+@pytest.mark.parametrize("call", ["work, docs", "apply, docs, work, docs", "Work(), docs"])
+def test_a_large_argument_does_not_hide_the_function(forking, call):
+    program = f"""
+        from concurrent.futures import ProcessPoolExecutor
+        STEPS = dict(last=gpu)
+        def work(docs): return [step(len(docs)) for step in STEPS.values()]
+        def apply(docs, function, _): return function(docs)
+        class Work:
+            def __call__(self, docs): return work(docs)
+        docs = gpu([[[(i, j) for i in range(20)] for j in range(20)] for _ in range(200)])
+        with ProcessPoolExecutor(1) as pool:
+            print(pool.submit({call}).result())
+    """
+    assert forking.output(program) == "[200]"

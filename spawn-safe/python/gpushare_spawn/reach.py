@@ -12,7 +12,7 @@ import importlib.util
 import sys
 import types
 from itertools import islice
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from . import origin, signs
 from .bytecode import Path, Uses, uses
@@ -42,7 +42,8 @@ class Reach:
         self._loose: list[Any] = []  # Objects that are passed around, and so may be any of those.
         self._seen: dict[Any, Any] = {}
         self._seen_definitions: dict[Any, Any] = {}
-        self._pending: list[Any] = []
+        self._pending: collections.deque[Any] = collections.deque()
+        self._data: collections.deque[Any] = collections.deque()  # Waits for the code, lest it use up the limit.
 
     def is_program(self, module_name: object, path: str) -> bool:
         return not origin.is_library(path) or origin.package_of(module_name) in self.adopted
@@ -71,10 +72,11 @@ class Reach:
 
     def follow(self, work: Any) -> Reach:
         self._pending.append(work)
-        while self._pending and len(self._seen) < MOST_OBJECTS:
+        while (self._pending or self._data) and len(self._seen) < MOST_OBJECTS:
             with contextlib.suppress(Exception):  # An object that resists inspection hides only itself.
-                self._visit(self._pending.pop())
+                self._visit((self._pending or self._data).popleft())
         self._pending.clear()
+        self._data.clear()
         return self
 
     def _note(self, sign: str) -> bool:
@@ -110,12 +112,18 @@ class Reach:
                 self._let_loose(value, ("__new__", "__init__", "__post_init__"))
         elif not self._note(signs.in_object(value)):
             if issubclass(kind, dict):
-                self._pending += islice(dict.values(value), ITEMS_OF_A_CONTAINER)
+                self._open(dict.values(value))
             for container in CONTAINERS:
                 if issubclass(kind, container):
-                    self._pending += islice(container.__iter__(value), ITEMS_OF_A_CONTAINER)
+                    self._open(container.__iter__(value))
             if kind.__module__ != "builtins":
                 self._let_loose(value, ())
+
+    def _open(self, container: Iterable[Any]) -> None:
+        items = list(islice(container, ITEMS_OF_A_CONTAINER))
+        self._pending += filter(callable, items)
+        if len(self._data) < MOST_OBJECTS:
+            self._data += items
 
     def _let_loose(self, value: Any, also: tuple[str, ...]) -> None:
         self._loose.append(value)
