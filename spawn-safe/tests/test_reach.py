@@ -58,7 +58,7 @@ def test_a_worker_is_spawned_only_for_what_its_dataset_uses(forking, lines, fork
                 self.images, self.model = ultralytics.data.YOLODataset(), sentence_transformers.SentenceTransformer()
         HASH = gpu(hash("text"))
         def work(dataset):
-            dataset[0]
+            dict(device=dataset[0])
             print(hash("text") == HASH)
         for line in sys.argv[1:]:
             exec(f"def item(self, index): {line}")
@@ -84,3 +84,53 @@ def test_a_large_argument_does_not_hide_the_function(forking, call):
             print(pool.submit({call}).result())
     """
     assert forking.output(program) == "[200]"
+
+
+ONLY_A_WORD = ["word.upper()", 'cfg["device"].upper(), list(cfg.values())', "text.clean(word)", "word in WORDS"]
+A_DEVICE = [
+    "box.to(word)",
+    "box.to(*WORDS)",
+    "dict(device=word)",
+    "dict(*(), map_location=word)",
+    "torch.zeros(1, **cfg)",
+    "import torch; torch.zeros(1, word)",
+    "models.load(**cfg)",
+    "models.Model(word)",
+]
+
+
+@pytest.mark.parametrize(("lines", "forked"), [(ONLY_A_WORD, True), (A_DEVICE, False)], ids=["word", "device"])
+def test_a_string_in_data_counts_only_if_the_code_could_use_it(forking, lines, forked):
+    forking.write("site-packages/torch.py", "def zeros(*sizes, **options): pass")
+    forking.write("site-packages/text.py", "def clean(word): pass")
+    forking.write("site-packages/models.py", "def load(device): pass\nclass Model:\n def __init__(self, device): pass")
+    program = """
+        import models, text, torch
+        class Box:
+            def to(self, where): pass
+        HASH, WORDS, box = gpu(hash("text")), ["cuda"], Box()
+        for line in sys.argv[1:]:
+            exec(f"def work(word, cfg): {line}; print(hash('text') == HASH, flush=True)")
+            arguments = "cuda", {"device": "cuda"}
+            child = mp.Process(target=work, args=arguments)
+            child.start(), child.join()
+            with mp.Pool(1) as pool:
+                pool.apply(work, arguments)
+    """
+    said = forking.output(program, *lines, PYTHONPATH="site-packages").split()
+    assert dict(zip(lines, zip(said[::2], said[1::2]))) == dict.fromkeys(lines, (str(forked),) * 2)
+
+
+def test_a_string_and_its_use_count_only_in_the_same_task(forking):
+    program = """
+        HASH, DEVICE = gpu(hash("text")), "cuda"
+        def name(): return DEVICE
+        def place(where): return dict(device=where)
+        def both(): return place(name())
+        def is_fork(): return hash("text") == HASH
+        for tasks in ([(place, ["cpu"]), (name, [])], [(name, []), (both, [])]):
+            with mp.Pool(1) as pool:
+                [pool.apply(*task) for task in tasks]
+                print(pool.apply(is_fork))
+    """
+    assert forking.output(program) == "True\nFalse"

@@ -36,6 +36,8 @@ class Uses:
         """Attributes that are called."""
         self.strings: set[str] = set()
         """But for those that something is only compared with."""
+        self.keywords: set[str] = set()
+        """The names of keyword arguments, and the other strings that are kept as they are: in constant tuples."""
         self.imports: set[tuple[int, str, tuple[str, ...]]] = set()
         """Each with its level of relative import and the names taken from it."""
 
@@ -91,6 +93,8 @@ def _scan(code: CodeType, found: Uses) -> None:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _scan(constant, found)
+        elif isinstance(constant, tuple):
+            found.keywords.update(each for each in constant if isinstance(each, str))
 
 
 def _extended(path: Path | None, step: Step) -> Path:

@@ -160,7 +160,10 @@ class Worker:
         if not evidence or evidence in self.refused:
             return
         reach = Reach(_adopted(work, self.launch)).follow(work)
-        reach.evidence = evidence
+        if isinstance(task, bytes):
+            reach.evidence = evidence
+        if not reach.evidence:
+            return
         arguments = self.process._args
         rest: list[Any] = [arguments[0], arguments[1], None, (), *arguments[4:]]  # The initializer has run.
         limit = POOL_LOOPS[_loop(self.process)]

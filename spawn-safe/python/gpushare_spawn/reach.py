@@ -39,6 +39,8 @@ class Reach:
         """The globals that the work reads, by the id of their namespace."""
         self.names: set[str] = set(IMPLICIT)
         """Attributes that are read from objects we cannot identify."""
+        self._takes_device = False  # Whether the code could put a string such as "cuda" to use.
+        self._texts: list[Any] = []
         self._loose: list[Any] = []  # Objects that are passed around, and so may be any of those.
         self._seen: dict[Any, Any] = {}
         self._seen_definitions: dict[Any, Any] = {}
@@ -62,12 +64,18 @@ class Reach:
             self._seen_definitions.clear()
 
     def again(self, work: Any) -> Reach:
-        """Follows more work, but no function a second time unless it held a sign."""
+        """Follows more work, but no function a second time unless it held a sign.
+
+        What earlier work could do with a string still counts, so only a fresh search can confirm the evidence.
+        """
         if self.evidence:
             self._seen_definitions.clear()
-        self.evidence = ""
+        self.evidence, took_device = "", self._takes_device
         self.follow(work)
         self._seen, self._loose = {}, []  # A task's data is not ours to keep alive.
+        if self._takes_device and not took_device:  # The strings of functions that were followed before count now.
+            self._seen_definitions.clear()
+            return self.again(work)
         return self
 
     def follow(self, work: Any) -> Reach:
@@ -77,18 +85,32 @@ class Reach:
                 self._visit((self._pending or self._data).popleft())
         self._pending.clear()
         self._data.clear()
+        if self._takes_device:
+            self._note(next(filter(None, map(signs.in_text, self._texts)), ""))
+        self._texts.clear()
         return self
 
     def _note(self, sign: str) -> bool:
         self.evidence = self.evidence or sign
         return bool(sign)
 
+    def _note_name(self, dotted: str) -> bool:
+        self._meet(dotted)
+        return self._note(signs.in_name(dotted))
+
+    def _note_code(self, used: Uses) -> None:
+        self._takes_device = self._takes_device or signs.takes_device(used)
+        self._note(signs.in_code(used))
+
+    def _meet(self, module_name: object) -> None:
+        self._takes_device |= origin.package_of(module_name) in signs.DEVICE_PACKAGES
+
     def _visit(self, value: Any) -> None:
         kind = type(value)
         if kind in PLAIN:
             return
         if kind is str:
-            self._note(signs.in_text(value))
+            self._texts.append(value)
             return
         seen = self._seen_definitions if issubclass(kind, DEFINITIONS) else self._seen
         key = (id(value.__func__), id(value.__self__)) if kind is types.MethodType else id(value)
@@ -100,15 +122,15 @@ class Reach:
         elif kind is types.MethodType and type(value.__func__) is types.FunctionType:
             self._visit_function(value.__func__, value.__self__)
         elif kind in (types.MethodType, types.BuiltinFunctionType):
-            self._note(signs.in_name(f"{value.__module__}.{value.__name__}"))
+            self._note_name(f"{value.__module__}.{value.__name__}")
             self._pending += [getattr(value, "__func__", None), value.__self__]
         elif issubclass(kind, functools.partial):
             self._pending += [value.func, value.args, value.keywords]
         elif issubclass(kind, types.ModuleType):
-            if not self._note(signs.in_name(vars(value)["__name__"])) and self.is_program_module(value):
+            if not self._note_name(vars(value)["__name__"]) and self.is_program_module(value):
                 self._let_loose(value, ())
         elif issubclass(kind, type):
-            if not self._note(signs.in_name(f"{value.__module__}.{value.__qualname__}")):
+            if not self._note_name(f"{value.__module__}.{value.__qualname__}"):
                 self._let_loose(value, ("__new__", "__init__", "__post_init__"))
         elif not self._note(signs.in_object(value)):
             if issubclass(kind, dict):
@@ -117,6 +139,7 @@ class Reach:
                 if issubclass(kind, container):
                     self._open(container.__iter__(value))
             if kind.__module__ != "builtins":
+                self._meet(kind.__module__)
                 self._let_loose(value, ())
 
     def _open(self, container: Iterable[Any]) -> None:
@@ -172,8 +195,11 @@ class Reach:
     def _visit_function(self, function: types.FunctionType, this: Any) -> None:
         code, namespace = function.__code__, function.__globals__
         is_program = self.is_program(namespace.get("__name__"), code.co_filename)
-        if not is_program and self._note(signs.in_name(f"{function.__module__}.{function.__name__}")):
+        if not is_program and self._note_name(f"{function.__module__}.{function.__name__}"):
             return
+        if not is_program and not origin.is_standard(code.co_filename):
+            parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            self._takes_device |= signs.has_device_parameter(parameters)
         known = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with contextlib.suppress(ValueError):
@@ -191,7 +217,7 @@ class Reach:
             elif is_program:
                 self._follow_unbound(path, namespace)
         if is_program:
-            self._note(signs.in_code(used))
+            self._note_code(used)
             self._pending += [function.__defaults__, function.__kwdefaults__]
             self._follow_imports(used, namespace)
             if Path(True, "getattr", ()) in used.reads:
@@ -211,6 +237,8 @@ class Reach:
     def _follow_path(self, value: Any, path: Path, is_program: bool) -> None:
         steps = path.steps
         for index, (is_attribute, name) in enumerate(steps):
+            if issubclass(type(value), types.ModuleType):
+                self._meet(vars(value).get("__name__"))
             if path.key is not None and index == len(steps) - 1 and _is_as_in_dict(value, "get"):
                 value = dict.get(value, path.key)
                 break
@@ -250,4 +278,4 @@ class Reach:
                 elif name.rpartition(".")[0] in ("", *sys.modules):  # Finding it must not import its parent.
                     spec: Any = importlib.util.find_spec(name)
                     if self.is_program(name, spec.origin):
-                        self._note(signs.in_code(uses(spec.loader.get_code(name))))
+                        self._note_code(uses(spec.loader.get_code(name)))

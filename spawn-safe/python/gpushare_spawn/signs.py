@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any
+from typing import Any, Iterable
 
+from . import origin
 from .bytecode import Uses
 
 GPU_PACKAGES = re.compile(
@@ -21,6 +22,18 @@ WORK_ANYWAY = re.compile(
 )
 GPU_WORDS = re.compile(r"cuda(:\d*)?$|(.*/)?libcud(a|art)\.so[.\d]*$|(CUDA|Tensorrt)ExecutionProvider$")
 DRIVER_CALL = re.compile(r"cu(da)?(Init|Device|Ctx|Mem|Malloc|Launch|Stream|Module)")
+# A string in data is only a word, unless the code has one of these to give it to.
+DEVICE_PACKAGES = (
+    *origin.FRAMEWORKS,
+    *MIXED_PACKAGES,
+    "transformers",
+    "diffusers",
+    "onnxruntime",
+    "xgboost",
+    "lightgbm",
+)
+DEVICE_CALL = re.compile(r"(to|to_empty|\w+_device|CDLL|LoadLibrary)$")
+DEVICE_PARAMETER = re.compile(r"(\w+_)?(devices?|device_map|device_type|map_location|providers?|accelerator)$")
 
 
 def in_name(dotted: str) -> str:
@@ -51,6 +64,22 @@ def in_code(uses: Uses) -> str:
         if path.root == "torch" and names[:1] == ["cuda"]:
             signs.append(in_name(".".join([path.root, *names])))
     return next(filter(None, signs), "")
+
+
+def has_device_parameter(names: Iterable[str]) -> bool:
+    return any(map(DEVICE_PARAMETER.match, names))
+
+
+def takes_device(uses: Uses) -> bool:
+    """Whether this code could put a device's name to use."""
+    names = (
+        name for path in uses.reads for name in (path.root, *(n for is_attribute, n in path.steps if is_attribute))
+    )
+    return (
+        has_device_parameter(uses.keywords | uses.strings)
+        or any(map(DEVICE_CALL.match, names))
+        or any(origin.package_of(module) in DEVICE_PACKAGES for _, module, _ in uses.imports)
+    )
 
 
 def in_object(value: Any) -> str:
