@@ -134,3 +134,17 @@ def test_a_string_and_its_use_count_only_in_the_same_task(forking):
                 print(pool.apply(is_fork))
     """
     assert forking.output(program) == "True\nFalse"
+
+
+def test_the_words_of_a_task_are_not_looked_at_one_by_one(forking):
+    program = """
+        calls = []
+        def count(frame, event, _): calls.extend([event] * (event == "call"))
+        def work(docs): return len(calls)
+        gpu()
+        with mp.Pool(1, sys.setprofile, [count]) as pool:
+            tasks = [[[f"w{i}" for i in range(words)] for _ in range(50)] for words in (1, 1, 1, 100)]
+            *_, start, few, many = [pool.apply(work, [docs]) for docs in tasks]
+        print(many - few <= 2 * (few - start))
+    """
+    assert forking.output(program) == "True"

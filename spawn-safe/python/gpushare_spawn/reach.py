@@ -22,6 +22,7 @@ IMPLICIT = ("__call__", "__getitem__", "__getitems__", "__iter__", "__next__", "
 CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 DEFINITIONS = (types.FunctionType, types.ModuleType, type)
 PLAIN = (type(None), bool, int, float, complex, bytes)
+SCALARS = frozenset((*PLAIN, str))
 ITEMS_OF_A_CONTAINER = 200
 MOST_OBJECTS = 50_000
 
@@ -40,7 +41,7 @@ class Reach:
         self.names: set[str] = set(IMPLICIT)
         """Attributes that are read from objects we cannot identify."""
         self._takes_device = False  # Whether the code could put a string such as "cuda" to use.
-        self._texts: list[Any] = []
+        self._texts: list[Any] = []  # With other scalars among them, since sorting those out takes time.
         self._loose: list[Any] = []  # Objects that are passed around, and so may be any of those.
         self._seen: dict[Any, Any] = {}
         self._seen_definitions: dict[Any, Any] = {}
@@ -81,12 +82,14 @@ class Reach:
     def follow(self, work: Any) -> Reach:
         self._pending.append(work)
         while (self._pending or self._data) and len(self._seen) < MOST_OBJECTS:
-            with contextlib.suppress(Exception):  # An object that resists inspection hides only itself.
+            try:
                 self._visit((self._pending or self._data).popleft())
+            except Exception:  # An object that resists inspection hides only itself.
+                continue
         self._pending.clear()
         self._data.clear()
         if self._takes_device:
-            self._note(next(filter(None, map(signs.in_text, self._texts)), ""))
+            self._note(signs.in_texts(self._texts))
         self._texts.clear()
         return self
 
@@ -117,7 +120,9 @@ class Reach:
         if key in seen:
             return
         seen[key] = value
-        if kind is types.FunctionType:
+        if kind in CONTAINERS or kind is dict:
+            self._open(value.values() if kind is dict else value)
+        elif kind is types.FunctionType:
             self._visit_function(value, None)
         elif kind is types.MethodType and type(value.__func__) is types.FunctionType:
             self._visit_function(value.__func__, value.__self__)
@@ -144,6 +149,9 @@ class Reach:
 
     def _open(self, container: Iterable[Any]) -> None:
         items = list(islice(container, ITEMS_OF_A_CONTAINER))
+        if SCALARS.issuperset(map(type, items)):
+            self._texts += items
+            return
         self._pending += filter(callable, items)
         if len(self._data) < MOST_OBJECTS:
             self._data += items

@@ -52,6 +52,11 @@ def in_text(text: str) -> str:
     return repr(text) if len(text) < 200 and GPU_WORDS.match(text) else ""
 
 
+def in_texts(values: list[Any]) -> str:
+    likely = (each for each in values if type(each) is str and ("cud" in each or "Provider" in each))
+    return next(filter(None, map(in_text, likely)), "")
+
+
 def in_code(uses: Uses) -> str:
     signs = [f".{method}()" for method in sorted(uses.methods & {"cuda", "pin_memory"})]
     signs += map(in_text, sorted(uses.strings))
