@@ -256,7 +256,11 @@ def available():
 """
 
 
-def test_a_parent_that_only_asks_stays_clean_for_any_fork(box):
+THREAD = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+
+
+@pytest.mark.parametrize("first", ["", THREAD], ids=["alone", "thread"])
+def test_a_parent_that_only_asks_stays_clean_for_any_fork(box, first):
     program = """
         print(available(), available(), flush=True)
         if os.fork() == 0:
@@ -265,7 +269,25 @@ def test_a_parent_that_only_asks_stays_clean_for_any_fork(box):
         os.wait()
         print(ctypes.CDLL("libcuda.so.1").cuDeviceGet(ctypes.byref(ctypes.c_int()), 0), gpu("parent"))
     """
-    assert box.output(ASKS + textwrap.dedent(program)) == "1 1\nchild\n0 parent"
+    output = box.output(first + ASKS + textwrap.dedent(program), PYTHONWARNINGS="ignore::DeprecationWarning")
+    assert output == "1 1\nchild\n0 parent"
+
+
+def test_a_framework_is_asked_beside_a_thread_too(box):
+    box.write("site-packages/numba/__init__.py", "")
+    box.write("site-packages/numba/cuda/cudadrv/driver.py", "class Driver:\n def ensure_initialized(self): pass")
+    box.write(
+        "site-packages/numba/cuda/__init__.py",
+        "from .cudadrv import driver\ndef is_available(): return gpu(True)",
+        True,
+    )
+    program = """
+        from numba import cuda
+        print(cuda.is_available(), flush=True)
+        os.wait() if os.fork() else print(gpu("child"))
+    """
+    variables = {"PYTHONPATH": "site-packages", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    assert box.output(THREAD + textwrap.dedent(program), **variables) == "True\nchild"
 
 
 def test_the_answer_is_the_drivers_own_when_there_is_no_gpu(box):

@@ -67,7 +67,7 @@ def _answered(function: Any, name: str, arguments: tuple[Any, ...]) -> bool:
     if name == "cuInit":
         in_use, owed_context = True, False
         if plain and getattr(arguments[0], "value", arguments[0]) == 0 and _only_counts():
-            _device_count = _device_count or cuda.ask_elsewhere(_count_devices)
+            _device_count = _device_count or cuda.ask_elsewhere(_count_devices, __name__, "_count_devices")
             if _device_count:
                 owed_start = True
                 return True

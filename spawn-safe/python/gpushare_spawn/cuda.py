@@ -16,6 +16,9 @@ CURES = {
     "gunicorn.arbiter": "Remove --preload (preload_app), or start CUDA only in the workers",
     "billiard.popen_fork": "Run Celery with --pool=threads or --pool=solo, or start CUDA only in tasks",
 }
+ASK = (
+    "import importlib, os, sys; sys.path[:] = %r; os.write(1, b'%%d' %% importlib.import_module(%r).%s()); os._exit(0)"
+)
 
 inherited = False
 """This process was forked after CUDA had started, so CUDA cannot work in it."""
@@ -105,25 +108,19 @@ def _explain(consequence: str) -> None:
     report.say(f"CUDA was started {place}, before a fork, {consequence}.{why_not} {cure}.")
 
 
-def ask_elsewhere(question: Callable[[], int]) -> int | None:
-    """Has a short-lived fork answer a question that would start CUDA. None where the caller must ask by itself."""
+def ask_elsewhere(question: Callable[[], int], module: str, name: str) -> int | None:
+    """Has another process answer `module.name()`, which would start CUDA. None where the caller must ask by itself."""
     import select
-    import warnings
 
     with report.harmless("asking about CUDA in another process"):
-        # A fork could inherit a lock that another thread holds.
-        if started() or len(sys._current_frames()) > 1:
+        if started():
             return None
         reader, writer = os.pipe()
         with open(reader, "rb", 0) as answers:
-            with open(writer, "wb", 0), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                pid = os.fork()
-                if pid == 0:
-                    try:
-                        os.write(writer, b"%d" % question())
-                    finally:
-                        os._exit(0)
+            with open(writer, "wb", 0):
+                # A fork could inherit a lock that another thread holds, or wait for one in a library's fork handler.
+                is_alone = len(sys._current_frames()) == 1
+                pid = _ask_a_fork(question, writer) if is_alone else _ask_a_new_python(module, name, writer)
             ready = select.poll()
             ready.register(answers, select.POLLIN)
             if not ready.poll(60_000):
@@ -135,3 +132,24 @@ def ask_elsewhere(question: Callable[[], int]) -> int | None:
             report.verbose(f"answered {origin.calling_line()} without starting CUDA")
             return int(answer)
     return None
+
+
+def _ask_a_fork(question: Callable[[], int], writer: int) -> int:
+    import warnings
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pid = os.fork()
+    if pid == 0:
+        try:
+            os.write(writer, b"%d" % question())
+        finally:
+            os._exit(0)
+    return pid
+
+
+def _ask_a_new_python(module: str, name: str, writer: int) -> int:
+    path = [origin.OURS, *(entry for entry in sys.path if type(entry) is str)]
+    command = [origin.interpreter(), "-I", "-c", ASK % (path, module, name)]
+    streams = [(os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
+    return os.posix_spawn(command[0], command, os.environ, file_actions=streams)

@@ -97,7 +97,9 @@ def _ask_elsewhere(owner: Any, name: str, kind: type[int]) -> None:
     def question() -> Any:
         if not cuda.started():
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            answer = answers[visible] = answers.get(visible) or cuda.ask_elsewhere(real)
+            if visible not in answers:
+                answers[visible] = cuda.ask_elsewhere(real, owner.__name__, name)
+            answer = answers[visible]
             if answer:
                 return kind(answer)
             cuda.note_start()

@@ -50,6 +50,12 @@ def _records(folder: str) -> set[str]:
     return _installed_in[folder]
 
 
+def interpreter() -> str:
+    if not os.path.basename(sys.executable or "").startswith("python"):
+        raise RuntimeError("this Python is embedded in another program")
+    return sys.executable
+
+
 def package_of(module_name: object) -> str:
     return str(module_name).partition(".")[0]
 

@@ -25,8 +25,7 @@ ENTRY = "import sys; sys.path[:] = [%r, *filter(None, sys.path)]; import gpushar
 
 def replace_interpreter(state: list[bytes]) -> NoReturn:
     """Raises, with the reason, in whichever process is to carry on as a fork."""
-    if not os.path.basename(sys.executable or "").startswith("python"):
-        raise RuntimeError("this Python is embedded in another program")
+    python = origin.interpreter()
     util._flush_std_streams()  # type: ignore[attr-defined]
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -43,9 +42,7 @@ def replace_interpreter(state: list[bytes]) -> NoReturn:
         flags = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
         flags += ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
         try:
-            os.execv(
-                sys.executable, [sys.executable, *flags, "-c", ENTRY % (origin.OURS, (ours.fileno(), spare, private))]
-            )
+            os.execv(python, [python, *flags, "-c", ENTRY % (origin.OURS, (ours.fileno(), spare, private))])
         finally:
             os.kill(spare, signal.SIGKILL)
             _set_private(private)
