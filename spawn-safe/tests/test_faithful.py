@@ -114,6 +114,20 @@ CASES = {
             return held.acquire(False)
         def after(): return event.is_set(), array[:], dict(proxy), queue.get()
     """,
+    "objects of libraries": """
+        import library, random
+        from library import CONFIG, MISSING, settings
+        from multiprocessing import Queue
+        from random import randint, random as fraction
+        held, made, library.slot = [MISSING, CONFIG, settings.set], library.start(), [1]
+        settings.set(3), made.set(4), CONFIG.update(scale=5)
+        def see():
+            random.seed(1)
+            before = repr(library.state())
+            held[1]["new"], _ = 1, held[2](6)
+            return (randint(0, 10**6), fraction(), library.missing() is MISSING is held[0], before, library.state(),
+                    made.level, Queue().empty())
+    """,
     "unused things that do not pickle": """
         import sqlite3
         database, numbers = sqlite3.connect(":memory:"), (n for n in range(3))
@@ -121,6 +135,19 @@ CASES = {
         def after(): return database.execute("select 1").fetchall(), next(numbers)
     """,
 }
+LIBRARY = """
+    OFFSET, COUNT, CONFIG, NAMES, MISSING, current, slot = 0, 0, {"scale": 1, "old": 1}, [], object(), None, []
+    class Settings:
+        level, options = 0, {}
+        def set(self, level): self.level = level
+    settings = Settings()
+    def start():
+        global current
+        current = Settings()
+        return current
+    def missing(): return MISSING
+    def state(): return OFFSET, COUNT, CONFIG, NAMES, Settings.level, Settings.options, settings.level, slot
+"""
 END = """
 def child(touch):
     seen = see()
@@ -136,4 +163,6 @@ print(process.exitcode, globals().get("after", str)())
 @pytest.mark.parametrize("case", CASES)
 def test_the_child_behaves_as_a_fork_does(forking, case):
     program = textwrap.dedent(CASES[case]) + END
-    assert forking.output(program, "gpu") == forking.output(program, mode=None)
+    forking.write("site-packages/library.py", LIBRARY)
+    path = {"PYTHONPATH": "site-packages"}
+    assert forking.output(program, "gpu", **path) == forking.output(program, mode=None, **path)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dis
 import functools
 import sys
-from types import CodeType
-from typing import NamedTuple, Tuple
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple, Tuple
 
 Step = Tuple[bool, str]
 """Whether it is an attribute or else a string key, and its name."""
@@ -47,6 +47,16 @@ def uses(code: CodeType) -> Uses:
     found = Uses()
     _scan(code, found)
     return found
+
+
+@functools.lru_cache(maxsize=None)
+def top_level(module: ModuleType) -> Uses:
+    """Of a module's whole code, which Python does not keep. Empty if it cannot be read again."""
+    spec: Any = vars(module).get("__spec__")
+    try:
+        return uses(spec.loader.get_code(spec.name))
+    except Exception:
+        return Uses()
 
 
 def _scan(code: CodeType, found: Uses) -> None:

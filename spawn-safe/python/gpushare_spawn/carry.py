@@ -10,6 +10,7 @@ import functools
 import importlib
 import io
 import os
+import pickle
 import sys
 import types
 import typing
@@ -17,7 +18,7 @@ from multiprocessing import connection, context, synchronize
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from . import arrays, by_value, ctypes_values, lending, locks
+from . import arrays, by_value, ctypes_values, lending, libraries, locks
 from .by_value import Reduced
 from .bytecode import uses
 from .reach import Reach
@@ -55,15 +56,31 @@ class Sink:
         self.chunks.append(data if isinstance(data, bytes) else bytes(data.raw() if hasattr(data, "raw") else data))
 
 
+class StandIn:
+    """Is pickled in place of another object."""
+
+    def __init__(self, reduced: Reduced) -> None:
+        self.reduced = reduced
+
+    def __reduce__(self) -> Reduced:
+        return self.reduced
+
+
+class Loader(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        return value
+
+
 class Carrier(ForkingPickler):
-    def __init__(self, reach: Reach, limit: int) -> None:
+    def __init__(self, reach: Reach, known: libraries.Globals, limit: int) -> None:
         self.sink = Sink(limit)
         super().__init__(self.sink, 5)  # type: ignore[arg-type, unused-ignore]
-        self.reach = reach
+        self.reach, self.known = reach, known
         self.gpu_data: list[Any] = []
         """To be borrowed from the parent, since a forked child cannot read it."""
         self._homes: dict[int, dict[str, Any]] = {}
         self._storages: dict[int, Any] = {}
+        self._stand_ins: dict[int, StandIn | None] = {}
 
     def carry(self, value: Any) -> list[bytes]:
         context.set_spawning_popen(Spawning())  # type: ignore[arg-type]
@@ -72,6 +89,15 @@ class Carrier(ForkingPickler):
         finally:
             context.set_spawning_popen(None)
         return self.sink.chunks
+
+    def persistent_id(self, value: Any) -> StandIn | None:
+        """For the containers that `reducer_override` is not asked about."""
+        if id(value) not in self.known.places or type(value) not in (dict, list, set):
+            return None
+        if id(value) not in self._stand_ins:
+            reduced = self.known.reduce(value)
+            self._stand_ins[id(value)] = StandIn(reduced) if reduced else None
+        return self._stand_ins[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -92,6 +118,8 @@ class Carrier(ForkingPickler):
             if isinstance(reduced, str):
                 raise TypeError(f"cannot pickle {kind.__name__!r} object")
             return NotImplemented if kind in self.dispatch_table else reduced
+        if reduced is None and kind not in self.dispatch_table:
+            reduced = self.known.reduce(value)
         return reduced or NotImplemented
 
     def _is_in_program(self, module_name: Any) -> bool:
@@ -129,10 +157,6 @@ def _singleton(value: Any) -> Reduced | None:
             return getattr, (sys, name)
     if value is os.environ:
         return getattr, (os, "environ")
-    if type(value).__module__ == "dataclasses":
-        for name, other in vars(sys.modules["dataclasses"]).items():
-            if other is value:
-                return getattr, (sys.modules["dataclasses"], name)
     return None
 
 

@@ -7,6 +7,7 @@ Libraries are imported afresh.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import io
@@ -14,11 +15,11 @@ import multiprocessing
 import pickle
 import sys
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
-from . import by_value, lending, report, settings
+from . import by_value, lending, libraries, report, settings
 from .bytecode import Uses, uses
-from .carry import Carrier
+from .carry import Carrier, Loader
 from .reach import PLAIN, Reach
 from .settings import Call
 
@@ -61,11 +62,14 @@ def take(work: Callable[[], int], reach: Reach, running: list[Any], lender: lend
     frames = [(uses(code), n) for code, n in running if reach.is_program(n.get("__name__"), code.co_filename)]
     mentioned = _mentioned([used for used, _ in functions])
 
+    patches = list(settings.patches(functions + frames, reach))
+    new_carrier = functools.partial(Carrier, reach, libraries.Globals(reach, {label for label, _ in patches}))
+
     # Patches come first: importing one library may depend on a patch to another.
-    steps: list[Any] = list(_that_pickle(settings.patches(functions + frames, reach), reach))
+    steps: list[Any] = list(_that_pickle(patches, new_carrier))
     steps += [Call(importlib.import_module, name) for name in _submodules(namespaces, mentioned | reach.names, reach)]
     imported = [value for _, _, value in _globals(namespaces) if type(value) in (types.ModuleType, types.FunctionType)]
-    steps += _that_pickle(settings.library_values(imported, reach), reach)
+    steps += _that_pickle(settings.library_values(imported, reach), new_carrier)
     needed = {}
     for module, name, value in sorted(_globals(namespaces), key=lambda each: _rank(each[2])):
         label = name if module == "__main__" else f"{module}.{name}"
@@ -73,17 +77,17 @@ def take(work: Callable[[], int], reach: Reach, running: list[Any], lender: lend
             needed[label] = value
         elif type(value) not in (*PLAIN, str) or sys.getsizeof(value) > LIMIT_OF_AN_EXTRA:
             wanted = _rank(value) < 2 or name in mentioned or name.isupper() or "globals" in mentioned
-            reason = _refusal(value, reach, LIMIT_OF_AN_EXTRA) if wanted else "no function names it"
+            reason = _refusal(value, new_carrier(LIMIT_OF_AN_EXTRA)) if wanted else "no function names it"
             value = Call(LeftBehind, label, reason) if reason else value
         steps.append(Call(_set_global, module, name, value))
-    steps += _that_pickle(settings.settings(), reach)
+    steps += _that_pickle(settings.settings(), new_carrier)
 
-    carrier = Carrier(reach, LIMIT)
+    carrier = new_carrier(LIMIT)
     try:
         body = carrier.carry([*steps, work])
     except Exception as error:
         for label, value in needed.items():
-            if _refusal(value, reach, LIMIT):
+            if _refusal(value, new_carrier(LIMIT)):
                 raise RuntimeError(f"the global {label} cannot be taken along ({error})") from None
         raise RuntimeError(f"its work cannot be taken along ({error})") from None
     if carrier.gpu_data and lender is None:
@@ -109,7 +113,7 @@ def restore(data: bytes) -> Callable[[], int]:
             module.__path__ = path
     # As while a spawned child unpickles its work: proxies then leave their reference counts to the process's start.
     multiprocessing.current_process()._inheriting = True  # type: ignore[attr-defined]
-    work: Callable[[], int] = pickle.load(stream)[-1]
+    work: Callable[[], int] = Loader(stream).load()[-1]
     for name in (shell[0] for shell in shells if "." in shell[0]):
         parent, _, child = name.rpartition(".")
         with contextlib.suppress(ImportError):
@@ -179,17 +183,17 @@ def _submodules(namespaces: dict[str, dict[str, Any]], mentioned: set[str], reac
             yield name
 
 
-def _refusal(value: Any, reach: Reach, limit: int) -> str:
+def _refusal(value: Any, carrier: Carrier) -> str:
     try:
-        Carrier(reach, limit).carry(value)
+        carrier.carry(value)
     except Exception as error:
         return str(error) or repr(error)
     return ""
 
 
-def _that_pickle(calls: Iterator[tuple[str, Call]], reach: Reach) -> Iterator[Call]:
+def _that_pickle(calls: Iterable[tuple[str, Call]], new_carrier: Callable[[int], Carrier]) -> Iterator[Call]:
     for label, call in calls:
-        reason = _refusal(call, reach, LIMIT_OF_AN_EXTRA)
+        reason = _refusal(call, new_carrier(LIMIT_OF_AN_EXTRA))
         if reason:
             report.verbose(f"left {label} behind: {reason}")
         else:
