@@ -128,6 +128,18 @@ CASES = {
             return (randint(0, 10**6), fraction(), library.missing() is MISSING is held[0], before, library.state(),
                     made.level, Queue().empty())
     """,
+    "changes to libraries": """
+        import decimal, library, prepare
+        from library import Settings
+        def change(key):
+            library.CONFIG[key] = 2
+            del library.CONFIG["old"]
+        library.CONFIG["scale"], Settings.level, Settings.options["fast"], decimal.getcontext().prec = 5, 2, True, 3
+        Settings.set = staticmethod(lambda level: -level)
+        library.COUNT += 1
+        library.NAMES.append("name"), change("new")
+        def see(): return library.state(), Settings().set(1), decimal.Decimal(1) / 3
+    """,
     "unused things that do not pickle": """
         import sqlite3
         database, numbers = sqlite3.connect(":memory:"), (n for n in range(3))
@@ -164,5 +176,6 @@ print(process.exitcode, globals().get("after", str)())
 def test_the_child_behaves_as_a_fork_does(forking, case):
     program = textwrap.dedent(CASES[case]) + END
     forking.write("site-packages/library.py", LIBRARY)
+    forking.write("prepare.py", "import library\nlibrary.OFFSET = 100")
     path = {"PYTHONPATH": "site-packages"}
     assert forking.output(program, "gpu", **path) == forking.output(program, mode=None, **path)

@@ -83,6 +83,8 @@ def _scan(code: CodeType, found: Uses) -> None:
             continue
         if path and name == "STORE_ATTR":
             found.writes[_extended(path, (True, value))] = None
+        if path and name in ("DUP_TOP", "COPY") and following.opname == "LOAD_ATTR":  # As in `a.b += 1`.
+            found.writes[_extended(path, (True, following.argval))] = None
         if path:
             found.reads[path], path = None, None
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
+import itertools
 import locale
 import signal
 import sys
@@ -10,8 +13,8 @@ import types
 import warnings
 from typing import Any, Callable, Iterable, Iterator
 
-from . import ctypes_driver, cuda, origin, signs
-from .bytecode import Uses, uses
+from . import by_value, ctypes_driver, cuda, libraries, origin, signs
+from .bytecode import Path, Uses, uses
 from .reach import Reach
 
 
@@ -25,23 +28,36 @@ class Call:
         return self.function, self.arguments
 
 
+def _find(module: str, names: list[str]) -> Any:
+    return functools.reduce(getattr, names, importlib.import_module(module))
+
+
 def assign(module: str, path: str, value: Any) -> None:
     *owners, name = path.split(".")
-    owner = importlib.import_module(module)
-    for each in owners:
-        owner = getattr(owner, each)
-    setattr(owner, name, value)
+    setattr(_find(module, owners), name, value)
+
+
+def _refill(module: str, names: list[str], items: list[Any]) -> None:
+    libraries.refill(_find(module, names), items)
+
+
+def _in_libraries(paths: Iterable[Path], namespace: dict[str, Any], reach: Reach) -> Iterator[tuple[str, str]]:
+    """The module and the dotted attributes of each path that starts at a library's module or class."""
+    for path in paths:
+        root: Any = namespace.get(path.root) if path.is_global else sys.modules.get(path.root)
+        names = [name for _, name in itertools.takewhile(lambda step: step[0], path.steps)]
+        if names and issubclass(type(root), type) and by_value.is_findable(root):
+            root, names = sys.modules[root.__module__], [root.__qualname__, *names]
+        if names and issubclass(type(root), types.ModuleType) and not reach.is_program_module(root):
+            yield vars(root)["__name__"], ".".join(names)
 
 
 def patches(code: list[tuple[Uses, dict[str, Any]]], reach: Reach) -> Iterator[tuple[str, Call]]:
     """What the program's code assigns in libraries, as in `torch.backends.cudnn.benchmark = True`."""
-    places = set()
+    places: set[tuple[str, str]] = set()
     for used, namespace in code:
-        for path in used.writes:
-            root = namespace.get(path.root) if path.is_global else sys.modules.get(path.root)
-            is_library = issubclass(type(root), types.ModuleType) and not reach.is_program_module(root)
-            if is_library and all(is_attribute for is_attribute, _ in path.steps):
-                places.add((vars(root)["__name__"], ".".join(name for _, name in path.steps)))
+        direct = (path for path in used.writes if all(is_attribute for is_attribute, _ in path.steps))
+        places.update(_in_libraries(direct, namespace, reach))
     places.update(
         ("sys", name) for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")
     )
@@ -49,10 +65,27 @@ def patches(code: list[tuple[Uses, dict[str, Any]]], reach: Reach) -> Iterator[t
         value = sys.modules.get(module)
         try:
             for name in dotted.split("."):
-                value = getattr(value, name)
+                owner, value = value, getattr(value, name)
         except Exception:  # The assignment has not run.
             continue
+        if isinstance(owner, type):  # As it was assigned: a static method stays one.
+            value = inspect.getattr_static(owner, name, value) if callable(value) else value
         yield f"{module}.{dotted}", Call(assign, module, dotted, value)
+
+
+def library_containers(code: list[tuple[Uses, dict[str, Any]]], reach: Reach) -> Iterator[tuple[str, Call]]:
+    """The contents of those that the program's code names, and so may have changed: `library.CONFIG["scale"] = 5`."""
+    found = {}
+    for module, dotted in sorted({place for used, n in code for place in _in_libraries(used.reads, n, reach)}):
+        if module == "sys" or libraries.is_framework(module):
+            continue
+        value, names = sys.modules.get(module), dotted.split(".")
+        for depth, name in enumerate(names, 1):
+            value = None if name.startswith("__") else inspect.getattr_static(value, name, None)
+            if issubclass(type(value), libraries.CONTAINERS) and id(value) not in found:
+                path = names[:depth]
+                found[id(value)] = ".".join([module, *path]), Call(_refill, module, path, libraries.contents(value))
+    yield from found.values()
 
 
 def library_values(imported: Iterable[Any], reach: Reach) -> Iterator[tuple[str, Call]]:
@@ -121,6 +154,7 @@ def _configure_logger(logger: Any, level: int, members: dict[str, Any]) -> None:
 
 
 BY_MODULE: dict[str, Callable[[Any], Any]] = {
+    "decimal": lambda m: [_in(m.__name__, "setcontext", m.getcontext())],
     "logging": _logging,
     "multiprocessing.resource_tracker": lambda m: [
         Call(assign, m.__name__, "_resource_tracker._fd", m._resource_tracker._fd)

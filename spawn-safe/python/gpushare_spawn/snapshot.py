@@ -18,7 +18,7 @@ import types
 from typing import Any, Callable, Iterable, Iterator
 
 from . import by_value, lending, libraries, report, settings
-from .bytecode import Uses, uses
+from .bytecode import Uses, top_level, uses
 from .carry import Carrier, Loader
 from .reach import PLAIN, Reach
 from .settings import Call
@@ -62,13 +62,15 @@ def take(work: Callable[[], int], reach: Reach, running: list[Any], lender: lend
     frames = [(uses(code), n) for code, n in running if reach.is_program(n.get("__name__"), code.co_filename)]
     mentioned = _mentioned([used for used, _ in functions])
 
-    patches = list(settings.patches(functions + frames, reach))
+    code = functions + frames + [(top_level(modules[name]), namespace) for name, namespace in namespaces.items()]
+    patches = list(settings.patches(code, reach))
     new_carrier = functools.partial(Carrier, reach, libraries.Globals(reach, {label for label, _ in patches}))
 
     # Patches come first: importing one library may depend on a patch to another.
     steps: list[Any] = list(_that_pickle(patches, new_carrier))
     steps += [Call(importlib.import_module, name) for name in _submodules(namespaces, mentioned | reach.names, reach)]
     imported = [value for _, _, value in _globals(namespaces) if type(value) in (types.ModuleType, types.FunctionType)]
+    steps += _that_pickle(settings.library_containers(code, reach), new_carrier)
     steps += _that_pickle(settings.library_values(imported, reach), new_carrier)
     needed = {}
     for module, name, value in sorted(_globals(namespaces), key=lambda each: _rank(each[2])):
