@@ -140,6 +140,32 @@ CASES = {
         library.NAMES.append("name"), change("new")
         def see(): return library.state(), Settings().set(1), decimal.Decimal(1) / 3
     """,
+    "own ways of pickling": """
+        import sqlite3
+        class Lossy:
+            scale = 1
+            def __getstate__(self): return {}
+        class Slotted:
+            __slots__ = ("x", "unset")
+            def __getstate__(self): raise TypeError("not for pickling")
+        class Reopens:
+            def __init__(self): self.database, self.x = sqlite3.connect(":memory:"), 7
+            def __getstate__(self): return {"x": self.x}
+            def __setstate__(self, state): self.__init__(), vars(self).update(state)
+        lossy, slotted = Lossy(), Slotted()
+        lossy.scale, lossy.me, lossy.store, slotted.x = 5, lossy, Reopens(), 6
+        def see():
+            return lossy.me.scale, slotted.x, lossy.store.database.execute("select ?", [lossy.store.x]).fetchall()
+    """,
+    "annotations": """
+        import typing
+        T = typing.TypeVar("T")
+        class Box(typing.Generic[T]):
+            def open(self, times: int): return unpack(self)
+        def unpack(box: Box[int], others: typing.List["Box"] = ()) -> "str": pass
+        def odd(x: (n for n in [1])): return 1
+        def see(): return typing.get_type_hints(unpack), Box.open.__annotations__, odd(0)
+    """,
     "unused things that do not pickle": """
         import sqlite3
         database, numbers = sqlite3.connect(":memory:"), (n for n in range(3))

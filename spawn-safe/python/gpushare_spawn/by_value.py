@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copyreg
 import ctypes
 import enum
 import importlib
@@ -46,6 +47,35 @@ def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], di
     for name, value in state[0].items():
         setattr(function, name, value)
     function.__globals__.update(state[1])
+
+
+def annotations_of(function: types.FunctionType) -> list[tuple[str, Any]]:
+    try:
+        return list(function.__annotations__.items())
+    except Exception:  # From Python 3.14 they are evaluated only now.
+        return []
+
+
+def annotate(function: types.FunctionType, items: list[tuple[str, Any]]) -> None:
+    function.__annotations__ = dict(items)
+
+
+def reduce_instance(value: Any) -> Reduced:
+    """Its attributes as they are, whatever its class says about pickling."""
+    members = {}
+    for name in ("__dict__", *copyreg._slotnames(type(value))):  # type: ignore[attr-defined]
+        with contextlib.suppress(AttributeError):
+            members[name] = object.__getattribute__(value, name)
+    return _instance, (type(value),), members, None, None, _fill_instance
+
+
+def _instance(cls: Any) -> Any:
+    return object.__new__(cls)
+
+
+def _fill_instance(value: Any, members: dict[str, Any]) -> None:
+    for name, member in members.items():
+        object.__setattr__(value, name, member)
 
 
 def reduce_cell(cell: Any) -> Reduced:

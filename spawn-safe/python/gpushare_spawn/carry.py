@@ -16,7 +16,7 @@ import types
 import typing
 from multiprocessing import connection, context, synchronize
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Callable, Iterable
 
 from . import arrays, by_value, ctypes_values, lending, libraries, locks
 from .by_value import Reduced
@@ -81,14 +81,35 @@ class Carrier(ForkingPickler):
         self._homes: dict[int, dict[str, Any]] = {}
         self._storages: dict[int, Any] = {}
         self._stand_ins: dict[int, StandIn | None] = {}
+        self._late: list[tuple[Callable[..., None], Any, Callable[[Any], Iterable[Any]]]] = []
+        """Each is a function that completes an object, that object, and a function that lists the parts for it."""
+        self._trial: Carrier | None = None
+        self._is_trial = False
 
-    def carry(self, value: Any) -> list[bytes]:
+    def carry(self, value: Any, complete: bool = True) -> list[bytes]:
+        """Further pickles complete the first, with parts that need every class whole and can be done without."""
         context.set_spawning_popen(Spawning())  # type: ignore[arg-type]
         try:
             self.dump(value)
+            while complete and self._late:
+                fill, owner, parts = self._late.pop()
+                fitting = [part for part in parts(owner) if self._pickles(part)]
+                if fitting:
+                    self.dump(StandIn((fill, (owner, fitting))))
         finally:
             context.set_spawning_popen(None)
         return self.sink.chunks
+
+    def _pickles(self, value: Any) -> bool:
+        """One trial serves until it fails, so that what many values share is tried once."""
+        self._trial = self._trial or Carrier(self.reach, self.known, self.sink.room)
+        self._trial._is_trial = True
+        try:
+            self._trial.dump(value)
+            self._trial.sink.chunks.clear()
+        except Exception:
+            self._trial = None
+        return self._trial is not None
 
     def persistent_id(self, value: Any) -> StandIn | None:
         """For the containers that `reducer_override` is not asked about."""
@@ -114,13 +135,27 @@ class Carrier(ForkingPickler):
         reduced = _singleton(value) or _standard(value) or ctypes_values.reduce(value)
         reduced = reduced or arrays.reduce(value, self._storages)
         if reduced is None and self._is_in_program(getattr(value, "__module__", None)):
-            reduced = value.__reduce_ex__(5)
+            whole = None if self._is_trial or kind in self.dispatch_table else self._past_getstate(value)
+            reduced = whole or value.__reduce_ex__(5)
             if isinstance(reduced, str):
                 raise TypeError(f"cannot pickle {kind.__name__!r} object")
             return NotImplemented if kind in self.dispatch_table else reduced
         if reduced is None and kind not in self.dispatch_table:
             reduced = self.known.reduce(value)
         return reduced or NotImplemented
+
+    def _past_getstate(self, value: Any) -> Reduced | None:
+        """A fork has every attribute, so the program's own `__getstate__` is only for an object that needs it."""
+        hooks = {"__getstate__", "__setstate__"}
+        bases = [cls for cls in type(value).__mro__[:-1] if cls is not typing.Generic]  # type: ignore[comparison-overlap]
+        if all(hooks.isdisjoint(vars(cls)) for cls in bases):
+            return None
+        for cls in bases:
+            needed = () if self._is_in_program(cls.__module__) else (*hooks, "__new__")
+            if any(name in vars(cls) for name in ("__reduce__", "__reduce_ex__", *needed)):
+                return None
+        reduced = by_value.reduce_instance(value)
+        return reduced if self._pickles(reduced[2]) else None
 
     def _is_in_program(self, module_name: Any) -> bool:
         module = sys.modules.get(module_name) if isinstance(module_name, str) else None
@@ -129,6 +164,7 @@ class Carrier(ForkingPickler):
     def _function(self, function: types.FunctionType) -> Any:
         if not self._is_in_program(function.__module__) and by_value.is_findable(function):
             return NotImplemented
+        self._late.append((by_value.annotate, function, by_value.annotations_of))
         namespace = function.__globals__
         module = sys.modules.get(namespace.get("__name__", ""))
         if module is not None and vars(module) is namespace:
@@ -177,6 +213,8 @@ def _standard(value: Any) -> Reduced | None:
         return _cached, (value.__wrapped__, value.cache_info().maxsize, typed)
     if kind is typing.TypeVar:
         return kind, (value.__name__, *value.__constraints__)
+    if kind is typing.ForwardRef:
+        return kind, (value.__forward_arg__,)
     if kind is _thread.LockType and not value.locked():
         return _thread.allocate_lock, ()
     if kind is _thread.RLock and "unlocked" in repr(value):

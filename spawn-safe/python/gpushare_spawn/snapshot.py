@@ -115,7 +115,10 @@ def restore(data: bytes) -> Callable[[], int]:
             module.__path__ = path
     # As while a spawned child unpickles its work: proxies then leave their reference counts to the process's start.
     multiprocessing.current_process()._inheriting = True  # type: ignore[attr-defined]
-    work: Callable[[], int] = Loader(stream).load()[-1]
+    loader = Loader(stream)
+    work: Callable[[], int] = loader.load()[-1]
+    while stream.tell() < len(data):
+        loader.load()
     for name in (shell[0] for shell in shells if "." in shell[0]):
         parent, _, child = name.rpartition(".")
         with contextlib.suppress(ImportError):
@@ -187,7 +190,7 @@ def _submodules(namespaces: dict[str, dict[str, Any]], mentioned: set[str], reac
 
 def _refusal(value: Any, carrier: Carrier) -> str:
     try:
-        carrier.carry(value)
+        carrier.carry(value, complete=False)
     except Exception as error:
         return str(error) or repr(error)
     return ""
