@@ -166,6 +166,26 @@ CASES = {
         def odd(x: (n for n in [1])): return 1
         def see(): return typing.get_type_hints(unpack), Box.open.__annotations__, odd(0)
     """,
+    "caches": """
+        import functools, sqlite3
+        calls = []
+        def load(*arguments, **keywords):
+            calls.append((arguments, keywords))
+            return {"scale": 1}
+        def ask(f): return [f(), f(1), f((1, 2)), f("a", 2.5), f(1, key=2, other=3), f(result=None)]
+        cached = [functools.lru_cache(size, typed)(load) for size in (None, 0, 6) for typed in (False, True)]
+        for index, result in enumerate(result for f in cached for result in ask(f)): result["scale"] = index
+        recent = functools.lru_cache(2)(load)
+        recent(1), recent(2), recent(1)
+        class Model:
+            @functools.lru_cache
+            def part(self, name): return sqlite3.connect(":memory:") if name == "database" else load(name)
+        model = Model()
+        model.part("database"), model.part("weights").clear(), calls.clear()
+        def see():
+            return ([ask(f) for f in cached], recent(3), recent(1), model.part("weights"), calls, recent.__name__,
+                    model.part("database").execute("select 1").fetchall())
+    """,
     "unused things that do not pickle": """
         import sqlite3
         database, numbers = sqlite3.connect(":memory:"), (n for n in range(3))

@@ -18,7 +18,7 @@ from multiprocessing import connection, context, synchronize
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Callable, Iterable
 
-from . import arrays, by_value, ctypes_values, lending, libraries, locks
+from . import arrays, by_value, caches, ctypes_values, lending, libraries, locks
 from .by_value import Reduced
 from .bytecode import uses
 from .reach import Reach
@@ -128,6 +128,8 @@ class Carrier(ForkingPickler):
             return self._class(value)
         if issubclass(kind, types.ModuleType):
             return _module(value)
+        if kind is functools._lru_cache_wrapper:
+            return self._cached(value)
         if lending.is_gpu_data(value):
             self.sink.take_room(lending.copied_bytes(value))
             self.gpu_data.append(value)
@@ -173,6 +175,13 @@ class Carrier(ForkingPickler):
         needed = {name: namespace[name] for name in names if name in namespace}
         return by_value.reduce_function(function, self._homes.setdefault(id(namespace), {}), needed)
 
+    def _cached(self, cached: Any) -> Any:
+        is_named = hasattr(cached, "__qualname__") and not self._is_in_program(cached.__module__)
+        if is_named and by_value.is_findable(cached):
+            return NotImplemented
+        self._late.append((caches.remember, cached, caches.entries))
+        return caches.reduce(cached)
+
     def _class(self, cls: type) -> Any:
         if not self._is_in_program(cls.__module__) and by_value.is_findable(cls):
             return NotImplemented
@@ -208,9 +217,6 @@ def _standard(value: Any) -> Reduced | None:
         return kind, (value.fget, value.fset, value.fdel, value.__doc__)
     if kind is types.MappingProxyType:
         return kind, (dict(value),)
-    if kind is functools._lru_cache_wrapper:
-        typed = value.cache_parameters()["typed"] if hasattr(value, "cache_parameters") else False
-        return _cached, (value.__wrapped__, value.cache_info().maxsize, typed)
     if kind is typing.TypeVar:
         return kind, (value.__name__, *value.__constraints__)
     if kind is typing.ForwardRef:
@@ -228,10 +234,6 @@ def _standard(value: Any) -> Reduced | None:
     if kind in (io.TextIOWrapper, io.BufferedWriter, io.FileIO) and not value.closed and not value.readable():
         return _written_file, (value.fileno(), value.name, *_text_settings(value))
     return None
-
-
-def _cached(function: Any, size: int | None, typed: bool) -> Any:
-    return functools.lru_cache(size, typed)(function)
 
 
 def _fill_local(local: Any, state: tuple[dict[str, Any]]) -> None:
