@@ -186,6 +186,12 @@ CASES = {
             return ([ask(f) for f in cached], recent(3), recent(1), model.part("weights"), calls, recent.__name__,
                     model.part("database").execute("select 1").fetchall())
     """,
+    "what the parent has yet to write": """
+        untouched, flushed = open("untouched", "w"), open("flushed", "wb")
+        untouched.write("a" * 4000), untouched.write("b" * 5000), untouched.write("c" * 3000), flushed.write(b"once")
+        def see(): return untouched.name, flushed.flush()
+        def after(): return untouched.close(), flushed.close(), len(open("untouched").read()), open("flushed").read()
+    """,
     "unused things that do not pickle": """
         import sqlite3
         database, numbers = sqlite3.connect(":memory:"), (n for n in range(3))

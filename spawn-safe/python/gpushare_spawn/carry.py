@@ -6,6 +6,7 @@ The child keeps its descriptors through `exec`, so files, pipes and shared memor
 from __future__ import annotations
 
 import _thread
+import contextlib
 import functools
 import importlib
 import io
@@ -14,7 +15,8 @@ import pickle
 import sys
 import types
 import typing
-from multiprocessing import connection, context, synchronize
+import warnings
+from multiprocessing import connection, context, synchronize, util
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Callable, Iterable
 
@@ -135,6 +137,8 @@ class Carrier(ForkingPickler):
             self.gpu_data.append(value)
             return lending.borrowed, (len(self.gpu_data) - 1,)
         reduced = _singleton(value) or _standard(value) or ctypes_values.reduce(value)
+        if reduced and reduced[0] is _written_file and kind is not io.FileIO:
+            self._late.insert(0, (_buffer, value, _unwritten))  # Last: a load that fails must not flush it.
         reduced = reduced or arrays.reduce(value, self._storages)
         if reduced is None and self._is_in_program(getattr(value, "__module__", None)):
             whole = None if self._is_trial or kind in self.dispatch_table else self._past_getstate(value)
@@ -229,6 +233,8 @@ def _standard(value: Any) -> Reduced | None:
         return kind, (), (dict(vars(value)),), None, None, _fill_local
     if issubclass(kind, synchronize.SemLock) and locks.is_unnamed(value):
         return locks.reduce(value)
+    if kind is util.Finalize:  # Its object may stay behind, which must not set it off.
+        return object.__new__, (kind,), {**vars(value), "_weakref": None}
     if kind is connection.Connection and value.closed:
         return _closed_connection, ()
     if kind in (io.TextIOWrapper, io.BufferedWriter, io.FileIO) and not value.closed and not value.readable():
@@ -247,9 +253,12 @@ def _closed_connection() -> Any:
 
 
 def _text_settings(file: Any) -> tuple[int, str | None, str | None]:
+    if isinstance(file, io.FileIO):
+        return 0, None, None
+    size = sys.getsizeof(getattr(file, "buffer", file))  # Room for all that it may hold now.
     if isinstance(file, io.TextIOWrapper):
-        return 1 if file.line_buffering else -1, file.encoding, file.errors
-    return 0 if isinstance(file, io.FileIO) else -1, None, None
+        return 1 if file.line_buffering else size + file._CHUNK_SIZE, file.encoding, file.errors
+    return size, None, None
 
 
 def _written_file(number: int, name: Any, buffering: int, encoding: str | None, errors: str | None) -> Any:
@@ -257,3 +266,26 @@ def _written_file(number: int, name: Any, buffering: int, encoding: str | None, 
     binary = getattr(file, "buffer", file)
     getattr(binary, "raw", binary).name = name
     return file
+
+
+def _unwritten(file: Any) -> list[bytes]:
+    """What is in a file's buffers. Flushing it here would repeat what the parent has yet to write, so a fork tells."""
+    reader, writer = os.pipe()
+    with open(reader, "rb") as pipe:
+        with open(writer, "wb"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    os.dup2(writer, file.fileno())
+                    file.flush()
+                finally:
+                    os._exit(0)
+        data = pipe.read()
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    return [data] if data else []
+
+
+def _buffer(file: Any, chunks: list[bytes]) -> None:
+    getattr(file, "buffer", file).writelines(chunks)

@@ -9,6 +9,7 @@ import functools
 import sys
 import threading
 import time
+from multiprocessing import util
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Iterator
 
@@ -80,6 +81,7 @@ def _renew(process: Any, launch: Launch | None, parent_sentinel: int | None, rea
         from . import renewal, snapshot
 
         _wait_until_alone()
+        util._flush_std_streams()  # type: ignore[attr-defined]
         arrival = functools.partial(_arrive, process, parent_sentinel, task)
         state = snapshot.take(arrival, reach, launch.running if launch else [], launch.lender if launch else None)
         report.verbose(f"{process.name} is spawned: it uses {reach.evidence}")
@@ -165,7 +167,10 @@ class Worker:
         if not reach.evidence:
             return
         arguments = self.process._args
-        rest: list[Any] = [arguments[0], arguments[1], None, (), *arguments[4:]]  # The initializer has run.
+        finalizers = _finalizers()
+        reach.follow([each._callback for each in finalizers])
+        # In place of the initializer, which has run.
+        rest: list[Any] = [arguments[0], arguments[1], _register, (finalizers,), *arguments[4:]]
         limit = POOL_LOOPS[_loop(self.process)]
         if limit and rest[limit]:
             rest[limit] -= self.done
@@ -173,6 +178,22 @@ class Worker:
         _renew(self.process, self.launch, self.parent_sentinel, reach, task)
         self.process._args = arguments
         self.refused.add(evidence)
+
+
+def _finalizers() -> list[Any]:
+    """Those of this worker, but for the ones that queues, proxies and the like make for themselves."""
+    return [
+        each
+        for each in list(util._finalizer_registry.values())  # type: ignore[attr-defined]
+        if origin.package_of(getattr(each._callback, "__module__", None)) != "multiprocessing"
+    ]
+
+
+def _register(finalizers: list[Any]) -> None:
+    """In the fresh interpreter, once the start of the process has cleared the registry."""
+    for each in finalizers:
+        each._key = each._key[0], next(util._finalizer_counter)  # type: ignore[attr-defined]
+        util._finalizer_registry[each._key] = each  # type: ignore[attr-defined]
 
 
 def _parts(task: Any) -> Iterator[Any]:
