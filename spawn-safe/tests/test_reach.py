@@ -92,8 +92,8 @@ A_DEVICE = [
     "box.to(*WORDS)",
     "dict(device=word)",
     "dict(*(), map_location=word)",
-    "torch.zeros(1, **cfg)",
-    "import torch; torch.zeros(1, word)",
+    "transformers.pipeline(1, **cfg)",
+    "import transformers; transformers.pipeline(1, word)",
     "models.load(**cfg)",
     "models.Model(word)",
 ]
@@ -101,11 +101,11 @@ A_DEVICE = [
 
 @pytest.mark.parametrize(("lines", "forked"), [(ONLY_A_WORD, True), (A_DEVICE, False)], ids=["word", "device"])
 def test_a_string_in_data_counts_only_if_the_code_could_use_it(forking, lines, forked):
-    forking.write("site-packages/torch.py", "def zeros(*sizes, **options): pass")
+    forking.write("site-packages/transformers.py", "def pipeline(*given, **options): pass")
     forking.write("site-packages/text.py", "def clean(word): pass")
     forking.write("site-packages/models.py", "def load(device): pass\nclass Model:\n def __init__(self, device): pass")
     program = """
-        import models, text, torch
+        import models, text, transformers
         class Box:
             def to(self, where): pass
         HASH, WORDS, box = gpu(hash("text")), ["cuda"], Box()
