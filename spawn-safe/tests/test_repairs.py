@@ -174,25 +174,27 @@ def test_a_library_is_imported_afresh_but_keeps_the_values_it_was_given(forking)
     assert forking.output(program, PYTHONPATH="site-packages") == "[105, 110]"
 
 
-@pytest.mark.parametrize("pool", ["mp.Pool(1, begin)", "ProcessPoolExecutor(1, initializer=begin)"])
+@pytest.mark.parametrize("pool", ["mp.Pool(1, begin, [ended])", "ProcessPoolExecutor(1, None, begin, [ended])"])
 def test_a_worker_keeps_its_buffered_writes_and_finalizers(box, pool):
     program = f"""
         from concurrent.futures import ProcessPoolExecutor
         from multiprocessing.util import Finalize
-        def begin():
+        def begin(ended):
             global out, cancelled
             out = open("out", "w")
             out.write("header ")
             Finalize(out, out.close, exitpriority=1), Finalize(None, out.write, ["footer"], exitpriority=1)
             cancelled = Finalize(None, print, ["cancelled"], exitpriority=2)
+            Finalize(None, ended.set, exitpriority=1), mp.Value("i")
         def work(word): out.write(gpu(word)), cancelled.cancel()
         if __name__ == "__main__":
-            pool = gpu() or {pool}
+            ended = gpu(mp.Event())
+            pool = {pool}
             list(pool.map(work, ["body "]))
             pool.shutdown() if hasattr(pool, "shutdown") else (pool.close(), pool.join())
-            print(open("out").read())
+            print(open("out").read(), ended.is_set())
     """
-    assert box.output(program) == "header body footer"
+    assert box.output(program) == "header body footer True"
 
 
 def test_what_a_worker_has_put_on_a_queue_is_not_lost(forking):

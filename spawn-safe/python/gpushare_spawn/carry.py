@@ -153,7 +153,7 @@ class Carrier(ForkingPickler):
     def _past_getstate(self, value: Any) -> Reduced | None:
         """A fork has every attribute, so the program's own `__getstate__` is only for an object that needs it."""
         hooks = {"__getstate__", "__setstate__"}
-        bases = [cls for cls in type(value).__mro__[:-1] if cls is not typing.Generic]  # type: ignore[comparison-overlap]
+        bases = [cls for cls in type(value).__mro__[:-1] if cls is not typing.Generic]
         if all(hooks.isdisjoint(vars(cls)) for cls in bases):
             return None
         for cls in bases:
@@ -256,7 +256,7 @@ def _text_settings(file: Any) -> tuple[int, str | None, str | None]:
     if isinstance(file, io.FileIO):
         return 0, None, None
     size = sys.getsizeof(getattr(file, "buffer", file))  # Room for all that it may hold now.
-    if isinstance(file, io.TextIOWrapper):
+    if hasattr(file, "encoding"):
         return 1 if file.line_buffering else size + file._CHUNK_SIZE, file.encoding, file.errors
     return size, None, None
 

@@ -182,11 +182,12 @@ class Worker:
 
 def _finalizers() -> list[Any]:
     """Those of this worker, but for the ones that queues, proxies and the like make for themselves."""
-    return [
-        each
-        for each in list(util._finalizer_registry.values())  # type: ignore[attr-defined]
-        if origin.package_of(getattr(each._callback, "__module__", None)) != "multiprocessing"
-    ]
+    return [each for each in list(util._finalizer_registry.values()) if not _is_internal(each)]  # type: ignore[attr-defined]
+
+
+def _is_internal(finalizer: Any) -> bool:
+    module, name = (getattr(finalizer._callback, each, "") for each in ("__module__", "__name__"))
+    return origin.package_of(module) == "multiprocessing" and (name.startswith("_") or finalizer._key[0] is None)
 
 
 def _register(finalizers: list[Any]) -> None:
