@@ -116,17 +116,18 @@ CASES = {
     """,
     "objects of libraries": """
         import library, random
-        from library import CONFIG, MISSING, settings
+        from library import CONFIG, MISSING, settings, table
         from multiprocessing import Queue
         from random import randint, random as fraction
         held, made, library.slot = [MISSING, CONFIG, settings.set], library.start(), [1]
         settings.set(3), made.set(4), CONFIG.update(scale=5)
+        table.name = table["name"] = "both"
         def see():
             random.seed(1)
             before = repr(library.state())
             held[1]["new"], _ = 1, held[2](6)
             return (randint(0, 10**6), fraction(), library.missing() is MISSING is held[0], before, library.state(),
-                    made.level, Queue().empty())
+                    made.level, Queue().empty(), table is library.table, table, table.name)
     """,
     "changes to libraries": """
         import decimal, library, prepare
@@ -204,7 +205,8 @@ LIBRARY = """
     class Settings:
         level, options = 0, {}
         def set(self, level): self.level = level
-    settings = Settings()
+    class Table(dict): pass
+    settings, table = Settings(), Table()
     def start():
         global current
         current = Settings()

@@ -8,12 +8,15 @@ import copyreg
 import importlib
 import sys
 import types
-from typing import Any
+from typing import Any, Dict, List, Tuple
 
 from . import origin, signs
 from .by_value import Reduced
 from .bytecode import top_level
 from .reach import DEFINITIONS, SCALARS, Reach
+
+Contents = Tuple[List[Any], Dict[str, Any]]
+"""A container's items and attributes."""
 
 CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, set, collections.deque)
 
@@ -39,7 +42,7 @@ class Globals:
             if getattr(module.__spec__, "name", None) != module_name or origin.package_of(module_name) == __package__:
                 continue
             for name, value in list(vars(module).items()):
-                is_object = not issubclass(type(value), (*DEFINITIONS, *SCALARS))
+                is_object = not issubclass(type(value), (*DEFINITIONS, *SCALARS, types.BuiltinFunctionType))
                 if is_object and name[:2] != "__" and f"{module_name}.{name}" not in patched:
                     self.places.setdefault(id(value), []).append((module, name, value))
 
@@ -50,14 +53,13 @@ class Globals:
             return None
         kind, (module, name, _) = type(value), places[0]
         found = _find, (module.__name__, name, kind.__name__)
-        if kind in CONTAINERS:
-            return None if is_framework(module.__name__) else (*found, (contents(value),), None, None, _fill_container)
         if is_framework(module.__name__):
-            return found
-        if is_framework(kind.__module__):
+            return found if kind is object or is_framework(kind.__module__) else None
+        # NumPy's arrays and types must not be given a state while others use them.
+        if is_framework(kind.__module__) or hasattr(kind, "itemsize"):
             return None
         if issubclass(kind, CONTAINERS):
-            return *found, (contents(value),), None, None, _fill_container
+            return *found, contents(value), None, None, refill
         with contextlib.suppress(TypeError):
             reduced = value.__reduce_ex__(5)
             if not isinstance(reduced, str) and len(reduced) > 2 and reduced[2] is not None:
@@ -79,16 +81,15 @@ def _base(container: Any) -> Any:
     return next(base for base in CONTAINERS if issubclass(type(container), base))
 
 
-def contents(container: Any) -> list[Any]:
+def contents(container: Any) -> Contents:
     base = _base(container)
-    return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+    items = list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+    return items, dict(vars(container)) if type(container).__dictoffset__ else {}
 
 
-def refill(container: Any, items: list[Any]) -> None:
-    base = _base(container)
+def refill(container: Any, state: Contents) -> None:
+    base, (items, attributes) = _base(container), state
     base.clear(container)
     (getattr(base, "update", None) or base.extend)(container, items)
-
-
-def _fill_container(container: Any, state: tuple[list[Any]]) -> None:
-    refill(container, state[0])
+    if attributes:
+        vars(container).update(attributes)

@@ -37,8 +37,8 @@ def assign(module: str, path: str, value: Any) -> None:
     setattr(_find(module, owners), name, value)
 
 
-def _refill(module: str, names: list[str], items: list[Any]) -> None:
-    libraries.refill(_find(module, names), items)
+def _refill(module: str, names: list[str], contents: libraries.Contents) -> None:
+    libraries.refill(_find(module, names), contents)
 
 
 def _in_libraries(paths: Iterable[Path], namespace: dict[str, Any], reach: Reach) -> Iterator[tuple[str, str]]:
