@@ -174,6 +174,19 @@ def test_a_library_is_imported_afresh_but_keeps_the_values_it_was_given(forking)
     assert forking.output(program, PYTHONPATH="site-packages") == "[105, 110]"
 
 
+def test_what_a_script_changes_in_a_library_reaches_the_fork_servers_children_too(box):
+    box.write("site-packages/library.py", "OFFSET, CONFIG = 0, {}\ndef apply(x): return x * CONFIG['scale'] + OFFSET")
+    program = """
+        import library
+        library.OFFSET, library.CONFIG["scale"] = gpu(100), 5
+        def work(x): return gpu(library.apply(x))
+        if __name__ == "__main__":
+            with mp.Pool(1) as pool:
+                print(pool.map(work, [1, 2]))
+    """
+    assert box.output(program, PYTHONPATH="site-packages") == "[105, 110]"
+
+
 @pytest.mark.parametrize("pool", ["mp.Pool(1, begin, [ended])", "ProcessPoolExecutor(1, None, begin, [ended])"])
 def test_a_worker_keeps_its_buffered_writes_and_finalizers(box, pool):
     program = f"""

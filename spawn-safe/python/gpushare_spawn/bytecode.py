@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+import warnings
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, Tuple
 
@@ -54,7 +55,12 @@ def top_level(module: ModuleType) -> Uses:
     """Of a module's whole code, which Python does not keep. Empty if it cannot be read again."""
     spec: Any = vars(module).get("__spec__")
     try:
-        return uses(spec.loader.get_code(spec.name))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The compiler has given them once.
+            if spec is not None:
+                return uses(spec.loader.get_code(spec.name))
+            with open(vars(module)["__file__"], "rb") as script:
+                return uses(compile(script.read(), script.name, "exec", dont_inherit=True))
     except Exception:
         return Uses()
 
