@@ -40,10 +40,7 @@ pub fn install(source: &Path, store: &Path) -> io::Result<PathBuf> {
         let (from, to) = (source.join(file), draft.join(file));
         fs::create_dir_all(to.parent().unwrap_or(&draft))?;
         fs::copy(&from, &to)?;
-        let copy = File::open(&to)?;
-        // Python trusts compiled modules by their source's time.
-        copy.set_modified(fs::metadata(&from)?.modified()?)?;
-        copy.sync_all()?;
+        File::open(&to)?.sync_all()?;
     }
     fs::rename(draft, &target)?;
     Ok(target)

@@ -25,7 +25,7 @@ def own(library, tmp_path):
     return Sandbox(sys.executable, library, tmp_path)
 
 
-@pytest.fixture(params=PYTHONS, ids=lambda python: python.split("/")[-3])
+@pytest.fixture(params=PYTHONS, ids=lambda python: python.split("/")[-3].split("-")[0])
 def box(request, library, tmp_path):
     """With each interpreter in turn."""
     return Sandbox(request.param, library, tmp_path)

@@ -29,7 +29,7 @@ def install(folder):
     """Lays out the folder as a pod has it, and returns the library."""
     built = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/libgpushare_preload.so"
     shutil.copytree(ROOT / "spawn-safe/python", folder / "python", ignore=shutil.ignore_patterns("__pycache__"))
-    return Path(shutil.copy(os.environ.get("GPUSHARE_PRELOAD_LIBRARY", built), folder))
+    return Path(shutil.copy(built, folder))
 
 
 @functools.lru_cache

@@ -1,9 +1,7 @@
-"""How much the library and the package add to the start of a program. After `cargo build --workspace`:
+"""How much the library and the package add to the start of a program: startup_benchmark.py LIBRARY PYTHON...
 
-python3 spawn-safe/tests/startup_benchmark.py [PYTHON...]
-
-Starts with and without them take turns, and the medians of their CPU time are compared. Exits with 1 if a target is
-missed.
+`cargo xtask bench spawn-safe` runs it, on the folder that a pod has. Starts with and without them take turns, and the
+medians of their CPU time are compared. Exits with 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -11,10 +9,6 @@ from __future__ import annotations
 import os
 import statistics
 import sys
-import tempfile
-from pathlib import Path
-
-from sandbox import install
 
 ROUNDS = 100
 PYTHON_TARGET_MS = 5
@@ -28,10 +22,10 @@ def milliseconds(command: list[str], environment: dict[str, str]) -> float:
     return (usage.ru_utime + usage.ru_stime) * 1000
 
 
-def meets(target: float, command: list[str], library: Path) -> bool:
-    # In a pod the package's folder is read-only, so it is compiled at every start.
+def meets(target: float, command: list[str], library: str) -> bool:
+    # In a pod the package's folder is read-only.
     plain = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
-    ours = {**plain, "LD_PRELOAD": str(library), "GPUSHARE_PYTHON_SPAWN": "auto"}
+    ours = {**plain, "LD_PRELOAD": library, "GPUSHARE_PYTHON_SPAWN": "auto"}
     rounds = [(milliseconds(command, plain), milliseconds(command, ours)) for _ in range(ROUNDS)]
     without, with_us = map(statistics.median, zip(*rounds))
     print(f"{command[0]}: {without:.2f} ms without, {with_us:.2f} ms with: {with_us - without:+.2f} (target {target})")
@@ -39,10 +33,9 @@ def meets(target: float, command: list[str], library: Path) -> bool:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        library = install(Path(folder))
-        met = [meets(OTHER_TARGET_MS, ["true"], library)]
-        met += [meets(PYTHON_TARGET_MS, [python, "-c", ""], library) for python in sys.argv[1:] or [sys.executable]]
+    library, *pythons = sys.argv[1:]
+    met = [meets(OTHER_TARGET_MS, ["true"], library)]
+    met += [meets(PYTHON_TARGET_MS, [python, "-c", ""], library) for python in pythons]
     sys.exit(not all(met))
 
 

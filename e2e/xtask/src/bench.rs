@@ -9,9 +9,10 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
-    cluster,
+    cluster, kit,
     parts::Parts,
     shell::{Run, cmd, progress},
+    spawn_safe,
     workspace::Workspace,
 };
 
@@ -76,9 +77,11 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
             }
             Suite::Placement => status(workspace.cargo().args(["bench", "--workspace", "--bench", "placement"])),
             Suite::SpawnSafe => {
-                let library = workspace.build(true)?.join("libgpushare_preload.so");
+                let folder = tempfile::tempdir()?;
+                spawn_safe::lay_out(workspace, &workspace.build(true)?, true, folder.path())?;
                 let benchmark = workspace.root.join("spawn-safe/tests/startup_benchmark.py");
-                status(cmd!(options.python, benchmark).env("GPUSHARE_PRELOAD_LIBRARY", library))
+                let pythons = kit::pythons(workspace, &kit::ALL_PYTHONS)?;
+                status(cmd!(options.python, benchmark, folder.path().join(spawn_safe::PRELOAD)).args(pythons))
             }
         });
     }

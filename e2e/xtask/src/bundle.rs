@@ -11,13 +11,14 @@ use crate::{
     images,
     parts::Parts,
     shell::{Run, cmd, copy, pipe, progress, write},
+    spawn_safe,
     workspace::Workspace,
 };
 
 const PART_BYTES: u64 = 55 << 20;
 /// Kubernetes' programs have much in common, which only a dictionary that spans several of them can find.
 const KIT_COMPRESSION: [&str; 3] = ["--threads=1", "--x86", "--lzma2=preset=3,dict=384MiB"];
-const SOURCES: [&str; 3] = ["charts/gpushare", "spawn-safe/python", "LICENSE"];
+const SOURCES: [&str; 2] = ["charts/gpushare", "LICENSE"];
 
 pub fn pack(workspace: &Workspace, release: bool, into: &Path) -> Result<()> {
     let (parts, _keep) = Parts::gather(workspace, release)?;
@@ -32,6 +33,7 @@ pub fn pack(workspace: &Workspace, release: bool, into: &Path) -> Result<()> {
     fs::rename(tree.join("programs/xtask"), tree.join("xtask"))?;
     fs::remove_file(tree.join("programs/crdgen"))?;
     SOURCES.iter().try_for_each(|source| copy(workspace.source(source), tree.join(source)))?;
+    spawn_safe::package(workspace, release, &tree.join(spawn_safe::PACKAGE))?;
     let mut compress = cmd!("sh", "-c", "xz --threads=0 --x86 --lzma2=preset=1 >\"$0\"", archive);
     pipe(&mut cmd!("tar", "-c", "-C", tree, "."), &mut compress)?;
     ensure!(fs::metadata(&archive)?.len() <= PART_BYTES, "the programs outgrow one part: pack with --release");

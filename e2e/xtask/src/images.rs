@@ -15,6 +15,7 @@ use crate::{
     debian::Apt,
     kit::KUBERNETES_VERSION,
     shell::{Run, cmd, copy, progress, write},
+    spawn_safe,
     workspace::Workspace,
 };
 
@@ -22,7 +23,6 @@ pub const PAUSE: &str = "local.test/pause:latest";
 pub const WORKLOAD: &str = "local.test/workload:latest";
 
 const PROGRAMS: [&str; 4] = ["gpushare-operator", "gpushare-plugin", "gpushare-keeper", "gpushare-sidecar"];
-const PRELOAD: &str = "libgpushare_preload.so";
 const PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What our programs, NVIDIA's libraries and its MPS programs link against, and a shell.
@@ -98,22 +98,13 @@ pub fn python_layer(workspace: &Workspace) -> Result<PathBuf> {
     })
 }
 
-/// The files of our own image's top layer: where each comes from, and its path there.
-fn product_files(workspace: &Workspace, programs: &Path) -> Vec<(PathBuf, String)> {
-    let mut files: Vec<_> = PROGRAMS.iter().map(|name| (programs.join(name), format!("usr/bin/{name}"))).collect();
-    files.extend([
-        (programs.join(PRELOAD), format!("usr/share/gpushare/spawn-safe/{PRELOAD}")),
-        (workspace.source("spawn-safe/python"), "usr/share/gpushare/spawn-safe/python".into()),
-        (workspace.source("LICENSE"), "usr/share/doc/gpushare/LICENSE".into()),
-    ]);
-    files
-}
-
 /// The image that the chart installs. Its top layer is written into the folder `layer`.
-pub fn product(workspace: &Workspace, name: String, programs: &Path, layer: &Path) -> Result<Image> {
+pub fn product(workspace: &Workspace, name: String, programs: &Path, release: bool, layer: &Path) -> Result<Image> {
     let tree = tempfile::tempdir_in(layer)?;
-    product_files(workspace, programs).iter().try_for_each(|(from, to)| copy(from, tree.path().join(to)))?;
-    cmd!("find", tree.path(), "-name", "__pycache__", "-prune", "-exec", "rm", "-r", "{}", "+").read()?;
+    let usr = tree.path().join("usr");
+    PROGRAMS.iter().try_for_each(|name| copy(programs.join(name), usr.join("bin").join(name)))?;
+    spawn_safe::lay_out(workspace, programs, release, &usr.join("share/gpushare/spawn-safe"))?;
+    copy(workspace.source("LICENSE"), usr.join("share/doc/gpushare/LICENSE"))?;
     write_layer(tree.path(), layer)?;
     let labels = json!({
         "org.opencontainers.image.title": "gpushare",

@@ -44,23 +44,24 @@ const DEBIAN_FILES: [(&str, &str); 8] = [
 
 const PROMETHEUS: &str = "prometheus==2.34.0";
 
-/// The oldest and the newest that spawn safety supports, and one between.
-const PYTHONS: [&str; 3] = ["3.8", "3.12", "3.14"];
+/// Those that spawn safety supports.
+pub const ALL_PYTHONS: [&str; 7] = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
+pub const TESTED_PYTHONS: [&str; 3] = ["3.8", "3.12", "3.14"];
 
 /// The command that installs the packages given as its arguments into `folder`, to be run from `prefix`.
 fn conda_install(workspace: &Workspace, folder: &Path, prefix: &Path) -> Result<Command> {
     Ok(cmd!(workspace.python_tools()?.join("python"), "-c", include_str!("install_conda.py"), folder, prefix))
 }
 
-pub fn pythons(workspace: &Workspace) -> Result<Vec<PathBuf>> {
-    let folder = workspace.cache.folder("pythons", PYTHONS, |folder| {
-        PYTHONS.iter().try_for_each(|version| {
+pub fn pythons(workspace: &Workspace, versions: &[&str]) -> Result<Vec<PathBuf>> {
+    let python = |version| {
+        let folder = workspace.cache.folder(&format!("python{version}"), (), |folder| {
             progress(format!("Downloading Python {version}"));
-            let prefix = folder.join(version);
-            conda_install(workspace, &prefix, &prefix)?.arg(format!("python={version}")).read().map(drop)
-        })
-    })?;
-    Ok(PYTHONS.map(|version| folder.join(version).join("bin/python")).into())
+            conda_install(workspace, folder, folder)?.arg(format!("python={version}")).read().map(drop)
+        });
+        Ok(folder?.join("bin/python"))
+    };
+    versions.iter().map(python).collect()
 }
 
 /// The folder with `prometheus` and `promtool`.

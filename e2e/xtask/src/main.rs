@@ -17,6 +17,7 @@ mod reference;
 mod scenarios;
 mod shell;
 mod soak;
+mod spawn_safe;
 mod test;
 mod workspace;
 
@@ -117,7 +118,7 @@ fn run_cluster(workspace: &Workspace, options: cluster::Options, release: bool) 
 fn write_image(workspace: &Workspace, name: String, output: Option<PathBuf>, dev: bool) -> Result<()> {
     let output = output.unwrap_or(workspace.target.join("gpushare-image.tar"));
     let layer = tempfile::tempdir()?;
-    let image = images::product(workspace, name, &workspace.build(!dev)?, layer.path())?;
+    let image = images::product(workspace, name, &workspace.build(!dev)?, !dev, layer.path())?;
     archive::send(&[image], &mut cmd!("sh", "-c", "cat >\"$0\"", output))?;
     println!("{}", output.display());
     Ok(())

@@ -35,7 +35,7 @@ impl Parts {
         fs::create_dir_all(&workspace.target)?;
         let folder = TempDir::with_prefix_in("cluster-", &workspace.target)?;
         let programs = snapshot(&programs, folder.path().join("programs"))?;
-        let product = images::product(workspace, name, &programs, folder.path())?;
+        let product = images::product(workspace, name, &programs, release, folder.path())?;
         let python_tools = workspace.bundle.is_none().then(|| workspace.python_tools()).transpose()?;
         let chart = workspace.source("charts/gpushare");
         Ok((Self { kit, programs, chart, product, companions, python_tools }, folder))
