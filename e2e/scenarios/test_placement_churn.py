@@ -64,3 +64,6 @@ def test_without_the_scheduler_pods_still_run(ns, release):
     pod = ns.pod("plain", SHOW, share="small")
     assert pod.report()["mps"]
     assert "gpushare.dev/planned-gpu" not in pod.get()["metadata"]["annotations"]
+    ns.share("two-cards", memory="20Gi")
+    spanning = ns.pod("spanning", SHOW, share="two-cards").wait_phase("Failed")
+    assert "no single GPU of this node has 20 GiB free" in spanning.get()["status"]["message"]

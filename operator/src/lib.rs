@@ -15,6 +15,7 @@ pub mod metrics;
 pub mod observed;
 pub mod placement;
 pub mod process;
+mod quantity;
 pub mod serve;
 pub mod status;
 pub mod upkeep;

@@ -44,17 +44,26 @@ fn fitting(cards: &Cards, units: u32) -> impl Iterator<Item = (&str, &Card)> {
     fitting.map(|(uuid, card)| (uuid.as_str(), card))
 }
 
+/// Whether a pod that the kubelet may still have to allocate asks for this. If none does, the request is that of a pod
+/// that was deleted by force, and must leave the others their room.
+fn is_expected(pods: &[Pod], resource: &str, amount: u32) -> bool {
+    let unallocated = pods.iter().filter(|pod| pod::is_unallocated(pod));
+    unallocated.flat_map(|pod| pod::requests(pod, resource)).any(|(_, asked)| asked == amount)
+}
+
 /// The GPU for a container that asks for `gib`, given the node's pods as the API server has them now: the one planned
 /// for that size. Without a plan it is the tightest, if possible a healthy one that leaves others' plans their room.
 pub fn shared<'a>(cards: &'a Cards, pods: &[Pod], gib: u32) -> Option<&'a str> {
     let (promises, nothing) = (promises(pods.iter()), Promise::default());
-    let best = fitting(cards, gib).min_by_key(|(uuid, card)| {
+    let is_expected = is_expected(pods, MEMORY_RESOURCE, gib);
+    let ranked = fitting(cards, gib).filter_map(|(uuid, card)| {
         let promise = promises.get(uuid).unwrap_or(&nothing);
         let promised: u64 = promise.sizes.iter().map(|size| u64::from(*size)).sum();
         let spare = u64::from(card.available - gib).checked_sub(promised).filter(|_| !promise.whole);
-        (!promise.sizes.contains(&gib), !card.healthy, spare.is_none(), spare, card.available)
+        let rank = (!promise.sizes.contains(&gib), !card.healthy, spare.is_none(), spare, card.available);
+        (is_expected || spare.is_some()).then_some((rank, uuid))
     });
-    best.map(|(uuid, _)| uuid)
+    ranked.min().map(|(_, uuid)| uuid)
 }
 
 /// The GPUs for a container that asks for `count` of `resource`, the name of whole GPUs. Those planned come first,
@@ -62,7 +71,8 @@ pub fn shared<'a>(cards: &'a Cards, pods: &[Pod], gib: u32) -> Option<&'a str> {
 pub fn whole<'a>(cards: &'a Cards, pods: &[Pod], resource: &str, count: u32) -> Option<Vec<&'a str>> {
     let asks = |pod, resource| pod::requests(pod, resource).next().is_some();
     let promises = promises(pods.iter().filter(|pod| asks(pod, resource) || asks(pod, MEMORY_RESOURCE)));
-    let mut ranked: Vec<_> = fitting(cards, 1).collect();
+    let is_expected = is_expected(pods, resource, count);
+    let mut ranked: Vec<_> = fitting(cards, 1).filter(|(uuid, _)| is_expected || !promises.contains_key(uuid)).collect();
     ranked.sort_by_key(|(uuid, card)| {
         let promise = promises.get(uuid);
         (!promise.is_some_and(|promise| promise.whole), !card.healthy, promise.is_some())
@@ -123,6 +133,13 @@ mod tests {
         let pods = [share(8, "a"), pod(&[(WHOLE_RESOURCE, 1)], "b")];
         assert_eq!(shared(&cards([9, 15, 15]), &pods, 4), Some("c"));
         assert_eq!(whole(&cards([1, 1, 1]), &[share(8, "a")], WHOLE_RESOURCE, 2), Some(vec!["b", "c"]));
+    }
+
+    #[test]
+    fn a_pod_that_was_deleted_on_its_way_takes_no_planned_room() {
+        let pods = [share(8, "a")];
+        assert_eq!([4, 1].map(|gib| shared(&cards([9, 0, 0]), &pods, gib).is_some()), [false, true]);
+        assert_eq!(whole(&cards([1, 0, 0]), &pods, WHOLE_RESOURCE, 1), None);
     }
 
     #[test]

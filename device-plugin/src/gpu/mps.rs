@@ -3,12 +3,14 @@
 use std::{path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Context, ensure};
-use gpushare_api::names::PIPE_DIRECTORY_ENV;
+use gpushare_api::{names::PIPE_DIRECTORY_ENV, node::MAX_CONTEXTS};
 use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
 
 use crate::driver::{Driver, MPS_CONTROL};
 
 const PATIENCE: Duration = Duration::from_secs(5);
+/// With this many clients, a server is about to run out of contexts.
+pub const CROWDED: u32 = MAX_CONTEXTS - 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Server {

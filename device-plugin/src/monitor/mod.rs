@@ -18,7 +18,7 @@ use std::{
 use anyhow::Context;
 use gpushare_api::{
     condition::Verdict,
-    node::{Health, MAX_CONTEXTS, Mode, MpsState},
+    node::{Health, Mode, MpsState},
     pod,
 };
 use nvml_wrapper::{Nvml, error::NvmlError};
@@ -41,7 +41,7 @@ use crate::{
     driver::Driver,
     gpu::{
         Card,
-        mps::Control,
+        mps::{CROWDED, Control},
         nvml::{self, Reading},
         probe,
     },
@@ -55,8 +55,6 @@ const LOOK_GAP: Duration = Duration::from_millis(500);
 /// While a GPU is on its way to health, pods are waiting for it.
 const RECOVERY_GAP: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_secs(10);
-/// With this many clients the health check could take the last context from a pod. Their kernels are proof enough.
-const CROWDED: usize = MAX_CONTEXTS as usize - 4;
 
 pub struct Monitor {
     plugin: Arc<Plugin>,
@@ -217,7 +215,8 @@ impl Monitor {
             self.vitals.checked(outcome.map_err(|error| format!("{error:#}")), now);
             self.gpu.checked = true;
         } else if self.check.is_empty() && self.vitals.wants_check(tenancies.is_empty(), now) {
-            if tenancies.iter().flat_map(Tenancy::clients).count() >= CROWDED {
+            // The check could take the last context from a pod, and so many clients' kernels are proof enough.
+            if tenancies.iter().flat_map(Tenancy::clients).count() >= CROWDED as usize {
                 self.vitals.checked(Ok(()), now);
                 self.gpu.checked = true;
             } else {

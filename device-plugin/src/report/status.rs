@@ -10,6 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::{
     allocation::limits,
+    gpu::mps::CROWDED,
     state::{GpuState, Holding, State},
 };
 
@@ -120,12 +121,15 @@ fn tenant(holding: &Holding, gpu: &GpuState, default_percent: u32, previous: &Gp
     }
 }
 
-/// The status without the figures that change as programs run, which are written less eagerly than the rest.
+/// The status without the figures that change as programs run, which are written less eagerly than the rest. Those of
+/// a GPU that has few contexts left decide whether a pod fits.
 pub fn outline(mut status: GpuNodeStatus) -> GpuNodeStatus {
     for gpu in &mut status.gpus {
+        let taken: u32 = gpu.tenants.iter().map(|tenant| tenant.processes.max(1)).sum();
         gpu.contexts = 0;
         for tenant in &mut gpu.tenants {
-            (tenant.used_mib, tenant.peak_mib, tenant.processes, tenant.mps) = Default::default();
+            (tenant.used_mib, tenant.peak_mib, tenant.mps) = Default::default();
+            tenant.processes *= u32::from(taken >= CROWDED);
         }
     }
     status
@@ -165,6 +169,18 @@ mod tests {
         let before = first(&with_use(1030, 0));
         assert_eq!(build(&with_use(1020, 0), 50, &before, Timestamp::MAX), before);
         assert_eq!(outline(first(&with_use(3000, 0))), outline(before));
+    }
+
+    #[test]
+    fn contexts_that_come_free_on_a_full_gpu_are_news() {
+        let with_processes = |processes| {
+            let mut status = first(&with_use(1030, 0));
+            status.gpus[0].tenants[0].processes = processes;
+            outline(status)
+        };
+        assert_ne!(with_processes(48), with_processes(47));
+        assert_ne!(with_processes(48), with_processes(1));
+        assert_eq!(with_processes(2), with_processes(1));
     }
 
     #[test]

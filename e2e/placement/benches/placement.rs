@@ -12,13 +12,14 @@ use gpushare_api::names::MEMORY_RESOURCE;
 use gpushare_operator::{
     placement::{
         ledger::Ledger,
+        preemption::Budgets,
         verbs::{self, Question},
         waiting::Waiting,
     },
     watch::Key,
 };
 use k8s_openapi::api::core::v1::Pod;
-use placement_trials::objects::{bind, join, node, pod, start};
+use placement_trials::objects::{bind, join, node, pod, start, with_priority};
 use serde_json::json;
 
 const TARGET: Duration = Duration::from_millis(5);
@@ -32,7 +33,7 @@ struct Cluster {
     some_pod: Pod,
 }
 
-/// Nodes of 8 GPUs with up to four pods on each. Every node has room, which makes the most work.
+/// Nodes of 8 GPUs with up to four pods on each. Every node has room for 8 GiB.
 fn cluster(nodes: usize) -> Cluster {
     let (mut ledger, mut rng, mut some_pod) = (Ledger::default(), Rng::with_seed(1), Pod::default());
     let nodes: Vec<_> = (0..nodes).map(|index| format!("gpu-pool-{index}.region.compute.internal")).collect();
@@ -63,9 +64,25 @@ fn median(mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
     Ok(times[ROUNDS / 2])
 }
 
-fn answering(cluster: &Cluster, pod: &Pod) -> Result<Duration> {
-    let request = serde_json::to_vec(&Question { pod: pod.clone(), node_names: cluster.nodes.clone() })?;
+/// A hundred workloads of high priority that no node has room for, and the time for one look at them all.
+fn queue(cluster: &mut Cluster) -> Result<(Waiting, Duration)> {
     let mut waiting = Waiting::default();
+    for number in 0..100 {
+        let name = format!("waiting-{number}");
+        let mut pod = with_priority(join(pod(&name, &[(MEMORY_RESOURCE, 78); 2]), &name, json!({})), 10);
+        pod.spec.get_or_insert_default().preemption_policy = Some("Never".into());
+        cluster.ledger.set_pod(&Key::of(&pod.metadata), Some(&pod));
+        let question = Question { pod, node_names: cluster.nodes.clone() };
+        verbs::filter(&cluster.ledger, &mut waiting, question, Instant::now());
+    }
+    ensure!(waiting.count() == 100, "a pod that fits nowhere was not refused");
+    let started = Instant::now();
+    waiting.steps(&mut cluster.ledger, &Budgets::default(), started);
+    Ok((waiting, started.elapsed()))
+}
+
+fn answering(cluster: &Cluster, mut waiting: Waiting, pod: &Pod) -> Result<Duration> {
+    let request = serde_json::to_vec(&Question { pod: pod.clone(), node_names: cluster.nodes.clone() })?;
     median(|| {
         let filtered = verbs::filter(&cluster.ledger, &mut waiting, serde_json::from_slice(&request)?, Instant::now());
         ensure!(filtered.node_names.len() == cluster.nodes.len(), "a node with room was refused");
@@ -97,12 +114,16 @@ fn main() -> Result<()> {
     };
     println!("{:<40}{:>14}{:>14}{:>8}", "Median, with 8 GPUs a node", "1,000 nodes", "10,000 nodes", "ratio");
     let mut met = true;
-    for (name, fields) in
-        [("Pack", json!({})), ("Spread, gpuModels", json!({"placement": "Spread", "gpuModels": ["A100", "H100"]}))]
-    {
+    let ((few, small_look), (many, large_look)) = (queue(&mut small)?, queue(&mut large)?);
+    row("a look at 100 waiting workloads (once)", small_look, large_look);
+    for (name, fields, (few, many)) in [
+        ("Pack", json!({}), Default::default()),
+        ("Spread, gpuModels", json!({"placement": "Spread", "gpuModels": ["A100", "H100"]}), Default::default()),
+        ("behind 100 waiting", json!({}), (few, many)),
+    ] {
         let pod = join(pod("new", &[(MEMORY_RESOURCE, 8)]), "share-10", fields);
-        let time = answering(&small, &pod)?;
-        let growth = row(&format!("filter + prioritize: {name}"), time, answering(&large, &pod)?);
+        let time = answering(&small, few, &pod)?;
+        let growth = row(&format!("filter + prioritize: {name}"), time, answering(&large, many, &pod)?);
         met &= time <= TARGET && growth <= MOST_GROWTH;
     }
     met &= row("a pod leaves and comes", changing(&mut small)?, changing(&mut large)?) <= 3.0;

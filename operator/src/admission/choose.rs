@@ -6,7 +6,8 @@ use gpushare_api::{names::MEMORY_RESOURCE, pod, record::AdmittedShare};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::ResourceExt;
 
-use super::{Refusal, Settings, patch::Edits, quantity};
+use super::{Refusal, Settings, patch::Edits};
+use crate::quantity;
 
 const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
 /// Service meshes put these first so that they start first.

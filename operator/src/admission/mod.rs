@@ -7,7 +7,6 @@ mod choose;
 mod containers;
 pub mod deletion;
 mod patch;
-mod quantity;
 mod refusal;
 mod sidecar;
 mod sidecar_resources;

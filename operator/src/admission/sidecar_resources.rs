@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::{LimitRangeItem, PodSpec, ResourceRequirements};
 
-use super::quantity::{millis, spell};
+use crate::quantity::{millis, spell};
 
 const COMPUTE: [&str; 2] = ["cpu", "memory"];
 

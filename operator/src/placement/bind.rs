@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use gpushare_api::GpuNode;
 use kube::{Api, Client};
 use serde::Deserialize;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{sync::Mutex, time::{Instant, timeout, timeout_at}};
 
 use super::{
     claim::{Guest, Stage},
@@ -18,6 +18,8 @@ use crate::watch::Key;
 
 /// Shorter than the time limit of a request, so that the scheduler learns the reason.
 const PATIENCE: Duration = Duration::from_secs(7);
+/// A bind that has queued for longer gives up. Cut off in its turn, it would cost the next one a take-over.
+const LONGEST_QUEUE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -96,7 +98,7 @@ impl Binder {
 
     async fn try_bind(&self, request: &Request) -> Result<(), Error> {
         let (desk, node) = (&*self.desk, request.node.as_str());
-        let key = Key::new(&request.pod_namespace, &request.pod_name);
+        let (key, last_turn) = (Key::new(&request.pod_namespace, &request.pod_name), Instant::now() + LONGEST_QUEUE);
         desk.until(|state| state.ledger.guest(&key).is_some_and(|guest| guest.uid == request.pod_uid)).await;
         if desk.read().ledger.guest(&key).is_some_and(|guest| guest.stage != Stage::Waiting) {
             return Err(Error::NotWaiting);
@@ -104,9 +106,11 @@ impl Binder {
         let mut reservation = Reservation { desk, key: key.clone(), uid: &request.pod_uid, bound: false };
         loop {
             desk.write(|state| reservation.renew(state, node))?;
-            desk.until(|state| state.ledger.is_clear(&key)).await;
-
-            let mut slot = self.turn.lock().await;
+            let queue = async {
+                desk.until(|state| state.ledger.is_clear(&key)).await;
+                self.turn.lock().await
+            };
+            let mut slot = timeout_at(last_turn, queue).await.map_err(|_| Error::TimedOut)?;
             let turn = match slot.take() {
                 Some(turn) => turn,
                 None => self.take_over(&key).await?,
@@ -127,6 +131,7 @@ impl Binder {
                 Err(error) => return Err(Error::Api("write the Lease that orders binds", error)),
             };
             if !open? {
+                *slot = Some(turn);
                 return Err(Error::Refused(Refusal::NotServing));
             }
             match cluster::bind(&self.client, &guest).await {

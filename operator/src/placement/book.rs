@@ -17,7 +17,7 @@ use super::{
     claim::{Guest, Stage, words},
     room::{Card, Room, Seat, Sums},
 };
-use crate::watch::Key;
+use crate::{quantity::millis, watch::Key};
 
 /// What a Node says.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,13 +28,9 @@ pub struct Offer {
 
 impl Offer {
     pub fn of(node: &Node, whole_resource: &str) -> Self {
-        let amount = |resource: &str| {
-            let text = &node.status.as_ref()?.allocatable.as_ref()?.get(resource)?.0;
-            // The API server spells 2000 as 2k.
-            text.replace('k', "000").replace('M', "000000").parse().ok()
-        };
-        let [gib, whole, sidecars] =
-            [MEMORY_RESOURCE, whole_resource, SIDECAR_RESOURCE].map(|r| amount(r).unwrap_or(0));
+        let allocatable = node.status.as_ref().and_then(|status| status.allocatable.as_ref());
+        let amount = |resource| (millis(allocatable, resource).unwrap_or(0) / 1000) as i64;
+        let [gib, whole, sidecars] = [MEMORY_RESOURCE, whole_resource, SIDECAR_RESOURCE].map(amount);
         let enabled = node.labels().get(ENABLED_LABEL).is_some_and(|value| value == "true");
         Self { enabled, allocatable: Sums { gib, whole, sidecars } }
     }
@@ -70,7 +66,6 @@ impl Report {
     pub fn of(node: &GpuNode) -> Self {
         let Some(status) = &node.status else { return Self::default() };
         let gpus = status.gpus.iter().map(|gpu| {
-            let processes: i64 = gpu.tenants.iter().map(|tenant| i64::from(tenant.processes)).sum();
             let holds =
                 gpu.tenants.iter().map(|t| Hold { uid: t.pod_uid.clone(), gib: t.limit_gib, processes: t.processes });
             ReportedGpu {
@@ -78,7 +73,7 @@ impl Report {
                 model: words(&gpu.model).into(),
                 shareable: gpu.shareable_gib,
                 healthy: gpu.health == Health::Healthy,
-                contexts: i64::from(gpu.max_contexts) - (i64::from(gpu.contexts) - processes).max(0),
+                contexts: gpu.max_contexts.into(),
                 holds: holds.collect(),
             }
         });
@@ -95,6 +90,8 @@ pub struct Book {
     pub room: Room,
     /// The waiting pods for which room is kept, the highest priority first.
     pub nominees: Vec<Arc<Guest>>,
+    /// The ledger's, when this last changed.
+    pub revision: u64,
 }
 
 impl Book {
@@ -121,7 +118,10 @@ impl Book {
             gpu.holds.iter().for_each(|hold| holds.entry(&hold.uid).or_default().push((index, hold)));
         }
         for guest in &residents {
-            seat(&mut room, guest, &holds.remove(guest.uid.as_str()).unwrap_or_default());
+            // The kubelet's record names pods without their UIDs, so until a pod is admitted it may show a namesake.
+            let is_known = guest.stage == Stage::Allocated || guest.plan.is_empty();
+            let own = if is_known { holds.remove(guest.uid.as_str()) } else { None };
+            seat(&mut room, guest, &own.unwrap_or_default());
         }
         for (index, hold) in holds.into_values().flatten() {
             room.cards[index].lingering = if hold.gib.is_some() { Mode::Shared } else { Mode::Whole };

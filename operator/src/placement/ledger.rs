@@ -46,6 +46,8 @@ pub struct Ledger {
     isolation_limits: HashMap<String, u32>,
     tallies: Tallies,
     revision: u64,
+    /// The nodes, by [`Book::revision`].
+    edited: BTreeMap<u64, String>,
 }
 
 /// What reaches across nodes.
@@ -149,10 +151,13 @@ impl Ledger {
         change(book);
         book.balance();
         self.tallies.count(&book.room, 1);
+        self.revision += 1;
+        self.edited.remove(&std::mem::replace(&mut book.revision, self.revision));
         if book.is_blank() {
             self.books.remove(node);
+        } else {
+            self.edited.insert(self.revision, node.into());
         }
-        self.revision += 1;
     }
 }
 
@@ -161,6 +166,10 @@ impl Ledger {
     /// It grows whenever room may have changed.
     pub fn revision(&self) -> u64 {
         self.revision
+    }
+
+    pub fn edited_after(&self, revision: u64) -> impl Iterator<Item = &String> {
+        self.edited.range(revision + 1..).map(|(_, node)| node)
     }
 
     pub fn claim_of(&self, pod: &Pod) -> Claim {

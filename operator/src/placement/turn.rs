@@ -34,7 +34,7 @@ impl Turn {
     pub async fn announce(self, client: &Client, guest: &Guest) -> kube::Result<Self> {
         let (api, mut lease) = (Api::<Lease>::default_namespaced(client.clone()), self.0);
         lease.metadata.name = Some(LEASE.into());
-        lease.spec.get_or_insert_default().holder_identity = Some(format!("{}/{}", guest.key, guest.version));
+        lease.spec.get_or_insert_default().holder_identity = Some(holder(&guest.key, guest.version));
         Ok(Self(match lease.metadata.resource_version {
             Some(_) => api.replace(LEASE, &PostParams::default(), &lease).await?,
             None => api.create(&PostParams::default(), &lease).await?,
@@ -42,8 +42,30 @@ impl Turn {
     }
 }
 
+fn holder(pod: &Key, version: u64) -> String {
+    format!("{pod}/{version}")
+}
+
 fn parse(holder: &str) -> Option<(Key, u64)> {
     let (namespace, rest) = holder.split_once('/')?;
     let (name, version) = rest.split_once('/')?;
     Some((Key::new(namespace, name), version.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_announced_binding_reads_back(namespace in "[a-z0-9-]{1,63}", name in "[a-z0-9.-]{1,253}", version: u64) {
+            let key = Key::new(namespace, name);
+            prop_assert_eq!(parse(&key.to_string()), None);
+            prop_assert_eq!(parse(&holder(&key, version)), Some((key, version)));
+        }
+    }
 }

@@ -3,7 +3,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet, hash_map::Entry},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -77,7 +77,8 @@ enum Prospect {
 #[derive(Debug, Default)]
 pub struct Waiting {
     pods: HashMap<Key, Wait>,
-    cases: HashSet<Arc<Case>>,
+    /// Each with a revision of the ledger at which it fitted nowhere, or 0.
+    cases: HashMap<Arc<Case>, u64>,
     /// Since when each nominated pod has had its room.
     served: HashMap<Key, Instant>,
     /// By the pod's UID, when a preemption was last decided for it, and where. None: the scheduler chooses the node.
@@ -115,8 +116,8 @@ impl Waiting {
     }
 
     fn insert(&mut self, key: Key, uid: String, case: Case, now: Instant) {
-        let case = self.cases.get(&case).cloned().unwrap_or_else(|| Arc::new(case));
-        self.cases.insert(case.clone());
+        let case = self.cases.get_key_value(&case).map_or_else(|| Arc::new(case), |(known, _)| known.clone());
+        self.cases.entry(case.clone()).or_default();
         self.pods.insert(key, Wait { uid, case, since: now, woken: false, seen: false, failed: None });
     }
 
@@ -150,12 +151,13 @@ impl Waiting {
 
     /// The nodes on which a waiting pod above `priority` fits now. It was refused a moment before the room appeared.
     pub fn claimed_above(&self, ledger: &Ledger, priority: i32) -> HashSet<&str> {
-        let live = self.cases.iter().filter(|case| Arc::strong_count(case) > 1 && case.told.is_some());
+        let live = self.cases.iter().filter(|(case, _)| Arc::strong_count(case) > 1 && case.told.is_some());
         let nobody = &Key::default();
-        live.filter(|case| case.claim.priority > priority)
-            .flat_map(|case| {
+        live.filter(|(case, _)| case.claim.priority > priority)
+            .flat_map(|(case, full_at)| {
                 let wish = ledger.wish(&case.claim);
-                case.nodes.iter().filter(move |node| ledger.fit(nobody, wish, node).is_ok()).map(String::as_str)
+                let changed = ledger.edited_after(*full_at).filter_map(|node| case.nodes.binary_search(node).ok());
+                changed.map(|index| case.nodes[index].as_str()).filter(move |node| ledger.fit(nobody, wish, node).is_ok())
             })
             .collect()
     }
@@ -168,30 +170,38 @@ impl Waiting {
         let mut prospects = HashMap::new();
         let (mut steps, mut rewordings) = (Vec::new(), Vec::new());
         for (key, wait) in queue {
-            let Some(guest) = ledger.guest(key).filter(|guest| guest.uid == wait.uid && !guest.leaving).cloned() else {
+            let Some(guest) = ledger.guest(key).filter(|guest| guest.uid == wait.uid).cloned() else {
                 continue;
             };
             let kind = (Arc::as_ptr(&wait.case), guest.home().map(|_| key));
             let left_to_scheduler = matches!(self.decided.get(&wait.uid), Some((_, None)));
-            match prospects.entry(kind).or_insert_with(|| self.prospect(ledger, budgets, key, &wait.case)).clone() {
+            let prospect = match prospects.entry(kind) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let (prospect, is_full) = self.prospect(ledger, budgets, key, &wait.case);
+                    self.cases.insert(wait.case.clone(), if is_full { ledger.revision() } else { 0 });
+                    new.insert(prospect)
+                }
+            };
+            match prospect.clone() {
                 Prospect::Preempts(..) if wait.failed.is_some() || left_to_scheduler => {}
                 Prospect::Preempts(node, victims) if wait.case.told.is_some() && now - wait.since < FRESH => {
                     self.decided.insert(wait.uid.clone(), (now, Some(node.clone())));
                     steps.push(Step::Preempt { guest, node, victims });
                     return steps;
                 }
+                // The search goes on: those whom the scheduler has just refused are at the end of the queue.
+                _ if steps.len() == MOST_WAKES => {}
                 Prospect::Fits | Prospect::Preempts(..) => steps.push(Step::Wake(guest)),
                 Prospect::Differs => rewordings.push(Step::Wake(guest)),
                 Prospect::Same => {}
-            }
-            if steps.len() == MOST_WAKES {
-                break;
             }
         }
         steps.into_iter().chain(rewordings).take(MOST_WAKES).collect()
     }
 
-    fn prospect(&self, ledger: &Ledger, budgets: &Budgets, key: &Key, case: &Case) -> Prospect {
+    /// With whether it fits on none of its nodes.
+    fn prospect(&self, ledger: &Ledger, budgets: &Budgets, key: &Key, case: &Case) -> (Prospect, bool) {
         let wish = ledger.wish(&case.claim);
         let mut refusals = BTreeSet::new();
         let mut claimed = None;
@@ -201,12 +211,13 @@ impl Waiting {
                 Ok(_) => {
                     let claimed = claimed.get_or_insert_with(|| self.claimed_above(ledger, case.claim.priority));
                     if !claimed.contains(node.as_str()) {
-                        return Prospect::Fits;
+                        return (Prospect::Fits, false);
                     }
                     Refusal::OthersFirst
                 }
             });
         }
+        let is_full = claimed.is_none();
         // The node that the scheduler nominated is not among the case's until its victims have given back their CPU.
         let provided = matches!(ledger.fit_at_home(key, wish), Some((_, Ok(_) | Err(Refusal::Preempting))));
         if case.claim.preempts && !provided && refusals.last().is_some_and(|nearest| *nearest < Refusal::Preempting) {
@@ -217,10 +228,11 @@ impl Waiting {
                 (!(victims.is_empty() && nominated)).then_some((node, victims))
             });
             if let Some((node, victims)) = options.min_by_key(|(_, victims)| preemption::cost(victims)) {
-                return Prospect::Preempts(node.clone(), victims);
+                return (Prospect::Preempts(node.clone(), victims), is_full);
             }
         }
-        if case.told.as_ref().is_some_and(|told| *told != refusals) { Prospect::Differs } else { Prospect::Same }
+        let differs = case.told.as_ref().is_some_and(|told| *told != refusals);
+        (if differs { Prospect::Differs } else { Prospect::Same }, is_full)
     }
 
     /// Whether [`Self::steps`] could change its answer by the passing of time alone.
@@ -238,10 +250,10 @@ impl Waiting {
             };
             wait.seen = true;
             wait.failed.take_if(|failed| now - *failed > REST);
-            guest.stage <= Stage::Reserved && (!wait.woken || is_recent)
+            guest.stage <= Stage::Reserved && !guest.leaving && (!wait.woken || is_recent)
         });
         self.decided.retain(|_, (at, _)| now - *at < DECISION_KEPT);
-        self.cases.retain(|case| Arc::strong_count(case) > 1);
+        self.cases.retain(|case, _| Arc::strong_count(case) > 1);
         let has_room = |guest: &&Arc<Guest>| {
             guest.home().is_some_and(|node| ledger.fit(&guest.key, ledger.wish(&guest.claim), node).is_ok())
         };

@@ -74,7 +74,7 @@ pub async fn enforce(State(limits): State<Arc<Limits>>, request: Request, next: 
             ("size", (StatusCode::PAYLOAD_TOO_LARGE, message).into_response())
         }
         Err(Excess::Rate) => {
-            let message = "too many requests at once: try again, or raise the chart's operator.replicas";
+            let message = "too many requests at once: try again in a second";
             ("rate", (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")], message).into_response())
         }
     };

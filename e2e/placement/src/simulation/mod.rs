@@ -100,7 +100,7 @@ impl World {
             (Some(pod), _) if has_ended(pod) => self.store.delete(&name),
             (Some(pod), luck @ 5..45) => {
                 self.tally.deleted += u32::from(pod.metadata.deletion_timestamp.is_none());
-                if node_of(pod).is_empty() || (luck < 25 && !self.store.is_ahead_of_others(pod)) {
+                if node_of(pod).is_empty() || luck < 25 {
                     self.store.delete(&name);
                 } else {
                     self.store.update(&name, |_| true, |pod| pod.metadata.deletion_timestamp = Some(SOME_TIME));

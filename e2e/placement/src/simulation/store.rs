@@ -48,13 +48,6 @@ impl Store {
         self.all().find(|pod| is_named(pod, name))
     }
 
-    /// Whether its kubelet has yet to admit it, and has more to do after it. Forcing the deletion of such a pod takes
-    /// its plan from the allocator, which is one of the things that the manual does not promise to survive.
-    pub fn is_ahead_of_others(&self, pod: &Pod) -> bool {
-        let mut orders = self.orders.get(node_of(pod)).into_iter().flatten().rev().skip(1);
-        orders.any(|order| matches!(order, Order::Admit(queued) if uid_of(queued) == uid_of(pod)))
-    }
-
     pub fn create(&mut self, mut pod: Pod) {
         self.version += 1;
         pod.metadata.resource_version = Some(self.version.to_string());

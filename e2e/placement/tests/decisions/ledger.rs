@@ -1,7 +1,7 @@
 //! How the ledger follows the API server, and when a waiting pod is woken.
 
 use gpushare_api::node::Tenant;
-use placement_trials::objects::{bind, gpus, start, with_priority};
+use placement_trials::objects::{SOME_TIME, bind, gpus, start, with_priority};
 
 use super::cluster::{Cluster, key, share, whole};
 
@@ -115,4 +115,36 @@ fn freed_room_goes_to_the_higher_priority_whoever_asks_first() {
     cluster.remove("high");
     cluster.now += std::time::Duration::from_secs(10);
     assert_eq!(cluster.steps(), ["wake low"]);
+}
+
+#[test]
+fn room_that_appears_after_the_last_look_goes_to_the_higher_priority_too() {
+    let mut cluster = Cluster::new(&[&[15]]);
+    cluster.run(with_priority(share("a", 10), 9), "n-0");
+    cluster.refuses(&with_priority(share("high", 10), 5), "room");
+    assert_eq!(cluster.steps(), [""; 0]);
+    cluster.remove("a");
+    cluster.refuses(&share("low", 10), "higher priority goes first");
+}
+
+#[test]
+fn a_waiting_pod_that_is_being_deleted_holds_no_one_up() {
+    let (mut cluster, mut high) = (Cluster::new(&[&[15]]), with_priority(share("high", 10), 5));
+    cluster.run(with_priority(share("a", 10), 9), "n-0");
+    cluster.refuses(&high, "room");
+    cluster.refuses(&share("low", 10), "room");
+    high.metadata.deletion_timestamp = Some(SOME_TIME);
+    cluster.see(&high);
+    cluster.remove("a");
+    assert_eq!(cluster.steps(), ["wake low"]);
+    assert_eq!(cluster.place(share("low", 10)), "n-0");
+}
+
+#[test]
+fn a_pod_on_its_way_does_not_take_the_gpu_of_its_namesake() {
+    let (mut cluster, mut pod) = (Cluster::new(&[&[15, 15]]), share("web", 10));
+    bind(&mut pod, "n", "n-1");
+    cluster.see(&pod);
+    cluster.report(|node| gpus(node)[0].tenants = tenant("web", 10));
+    assert_eq!(cluster.place(share("a", 15)), "n-0");
 }

@@ -59,6 +59,14 @@ fn nothing_ends_for_a_pod_that_never_preempts_or_on_the_scheduler_s_old_word() {
 }
 
 #[test]
+fn a_long_queue_does_not_hide_the_pod_that_was_just_refused() {
+    let mut cluster = busy(&[("a", 15, 0, "n-0"), ("b", 15, 10, "n-1")]);
+    (0..200).for_each(|number| drop(cluster.filter(&with_priority(share(&format!("x{number}"), 8), 10))));
+    cluster.now += Duration::from_secs(3);
+    assert_eq!(steps_for(&mut cluster, share("x0", 8)).last().unwrap(), "end [a] on n for x0");
+}
+
+#[test]
 fn a_new_pod_of_the_same_name_inherits_no_right_to_preempt() {
     let mut cluster = busy(&[("a", 15, 0, "n-0"), ("b", 15, 0, "n-1")]);
     cluster.filter(&with_priority(share("x", 8), 10));
