@@ -47,7 +47,8 @@ pub struct GpuShareSpec {
     pub memory_per_process: Option<Size>,
 
     /// The most of the GPU's streaming multiprocessors that one process may use, from 1 to 100. It is a cap, not a
-    /// reservation; 100 means none. Left out, the chart's default applies.
+    /// reservation; 100 means none. Left out, the chart's default applies. On an H100 or H200 use 12, 25, 50 or 100:
+    /// under most other caps cuBLAS can give wrong results with no error.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
     pub compute_limit_percent: Option<i32>,

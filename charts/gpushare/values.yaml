@@ -30,6 +30,7 @@ driver:
 # What a GpuShare gets for the fields that it leaves out.
 defaults:
   # The cap on a process's streaming multiprocessors. A share with more of the card than this gets 25, 50 or 100.
+  # Before you choose one other than 12, 25, 50 or 100, read "Caps and wrong answers" in docs/performance.md.
   computeLimitPercent: 50
   # The most that a pod's private /dev/shm can hold. Only what is stored there takes memory.
   shmSize: 2Gi
@@ -65,7 +66,7 @@ webhook:
   certificateLifetimeSeconds: 2592000
 
 uninstall:
-  # Let `helm uninstall` go ahead while share pods run, which ends their GPU processes. Set it with an upgrade first.
+  # Let `helm uninstall` go ahead while share pods run, which breaks their GPU processes. Set it with an upgrade first.
   force: false
 
 # The plugin and the keeper, which run on the nodes labelled gpushare.dev/enabled=true.

@@ -51,6 +51,16 @@ def test_a_share_of_any_good_size_serves_a_pod_made_the_next_instant(ns):
     assert ns.api.warnings == []
 
 
+def test_a_cap_under_which_cublas_goes_wrong_gets_a_warning(ns):
+    def warns(percent):
+        ns.api.warnings.clear()
+        ns.share(f"cap-{percent}", memory="1Gi", computeLimitPercent=percent)
+        return any(f"of {percent}, cuBLAS can give wrong results" in warning for warning in ns.api.warnings)
+
+    wait_for(lambda: warns(30), "the API server to have loaded the policy")
+    assert [cap for cap in (12, 13, 14, 25, 46, 47, 50, 89, 90, 100) if warns(cap)] == [14, 46, 89]
+
+
 def test_each_refusal_names_its_cause_and_cure(ns):
     ns.share("s", memory="2Gi")
     ns.share("for-model", memory="2Gi", containers=["model"])

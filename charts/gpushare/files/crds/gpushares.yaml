@@ -52,7 +52,8 @@ spec:
               computeLimitPercent:
                 description: |-
                   The most of the GPU's streaming multiprocessors that one process may use, from 1 to 100. It is a cap, not a
-                  reservation; 100 means none. Left out, the chart's default applies.
+                  reservation; 100 means none. Left out, the chart's default applies. On an H100 or H200 use 12, 25, 50 or 100:
+                  under most other caps cuBLAS can give wrong results with no error.
                 format: int32
                 maximum: 100.0
                 minimum: 1.0
