@@ -199,6 +199,8 @@ pub fn named(name: Option<&str>) -> ListParams {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -214,5 +216,25 @@ mod tests {
         let millis = ["5", "5s", "1m", "1m30s", "500ms", "0"].map(|text| duration(text).unwrap().as_millis());
         assert_eq!(millis, [5000, 5000, 60_000, 90_000, 500, 0]);
         assert!(duration("-1s").is_err() && duration("soon").is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_time_is_the_same_in_every_spelling(minutes in 0u64..999, seconds in 0u64..60) {
+            let total = 60 * minutes + seconds;
+            for text in [format!("{total}"), format!("{total}s"), format!("{minutes}m{seconds}s")] {
+                prop_assert_eq!(duration(&text), Ok(Duration::from_secs(total)));
+            }
+            let negative = format!("-{}s", total + 1);
+            prop_assert!(duration(&negative).is_err());
+        }
+
+        #[test]
+        fn a_name_never_holds_what_a_url_or_selector_would_read(good in "[a-z0-9][a-z0-9.-]{0,9}", bad in "[^a-z0-9.-]") {
+            prop_assert_eq!(name(&good), Ok(good.clone()));
+            prop_assert!(name(&(good + &bad)).is_err());
+        }
     }
 }

@@ -106,6 +106,8 @@ pub async fn for_kubectl(mut typed: Vec<String>) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     fn words(line: &str) -> Vec<String> {
@@ -133,5 +135,17 @@ mod tests {
     fn names_are_looked_up_with_the_flags_before_them() {
         assert_eq!(wanted(&words("doctor -n team"), ""), (Wanted::Value("pod".into()), 3));
         assert_eq!(wanted(&words("top --context c -n"), ""), (Wanted::Value("namespace".into()), 3));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_words_are_read_and_none_is_made_up(
+            typed in prop::collection::vec(r"top|doctor|-n|-o|--|-|--context|\PC{0,3}", 0..6),
+            current in r"-{0,2}\PC{0,2}",
+        ) {
+            prop_assert!(wanted(&typed, &current).1 <= typed.len());
+        }
     }
 }
