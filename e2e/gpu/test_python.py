@@ -91,7 +91,10 @@ def test_four_processes_or_threads_take_little_longer_than_one(start, figures):
 
 
 def test_u16_u18_workers_for_the_cpu_see_the_same_and_take_as_long(start, figures):
-    pods = [start(share, share, ["cpu_dataset.py"]) for share in ("auto", "never")]
-    auto, never = (reports()["cpu_dataset.py"] for reports in pods)
-    figures(auto=seconds(auto), never=seconds(never))
-    assert "[30.0, 110.0]" in auto["output"] and "[30.0, 110.0]" in never["output"]
+    times = {"auto": [], "never": []}
+    for turn, share in enumerate(["auto", "never", "never", "auto"]):
+        report = start(f"{share}-{turn}", share, ["cpu_dataset.py"])()["cpu_dataset.py"]
+        assert "[30.0, 110.0]" in report["output"]
+        times[share].append(seconds(report))
+    figures(**times)
+    assert min(times["auto"]) <= 1.1 * min(times["never"])
