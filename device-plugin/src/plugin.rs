@@ -160,6 +160,7 @@ async fn offer_gpus(plugin: Arc<Plugin>) -> anyhow::Result<()> {
             }
         }
         if std::mem::take(&mut first_round) {
+            plugin.update(|state| &mut state.surveyed, true);
             let _ = timeout(FIRST_CHECK, changes.wait_for(|state| state.gpus.values().all(|gpu| gpu.checked))).await;
             for resource in Resource::ALL {
                 let (driver, spawn_safe, gates) = (driver.clone(), spawn_safe.clone(), gates.clone());

@@ -34,7 +34,7 @@ impl Plugin {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct State {
     /// The driver's version, or why there is none. `None` until it has been looked for.
     pub driver: Option<Result<String, String>>,
@@ -48,6 +48,8 @@ pub struct State {
     /// For each resource, how many device lists the kubelet is reading.
     pub streams: [usize; 3],
     pub stopping: bool,
+    /// Every GPU has been tried, so one that is not among `gpus` cannot be read.
+    pub surveyed: bool,
     /// By index.
     pub gpus: BTreeMap<u32, GpuState>,
     /// `None` until the kubelet has been asked.

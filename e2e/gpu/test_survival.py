@@ -1,9 +1,12 @@
 """On a real GPU, no pod's death and no restart of ours breaks a neighbour, and a fault heals by itself."""
 
+import ctypes
+import json
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 import pytest
 
@@ -138,36 +141,62 @@ def test_a_neighbour_serves_again_within_15_seconds_of_an_illegal_address(ns, no
         assert again["began"] - faulted <= 15
 
 
-def test_u01_a_container_over_its_share_is_cut_back_within_2_seconds(ns, neighbour, figures, real):
+# One worker stays. Each of the others takes the container over its share, and has seconds of work queued when it does.
+GREEDY = """
+import multiprocessing, torch
+
+def work(kind):
+    gpu = Gpu()
+    if kind == "matrix products":
+        a = torch.randn(8192, 8192, device="cuda")
+        for _ in range(200):
+            a @ a
+    gpu.launch_long(4)
+    gpu.allocate(2048 if kind == "stays" else 2560)
+    while True:
+        gpu.launch_long(4)
+        gpu.synchronize()
+
+report()
+wait_for_file("/tmp/go")
+stays = multiprocessing.Process(target=work, args=("stays",), daemon=True)
+stays.start()
+time.sleep(2)
+for kind in json.loads(os.environ["KINDS"]):
+    worker = multiprocessing.Process(target=work, args=(kind,))
+    worker.start()
+    worker.join()
+    time.sleep(1.5)
+report(first_is_alive=stays.is_alive())
+idle()
+"""
+
+
+def seconds_above(mib, until):
+    """The length of each stretch in which the card's used memory was more than `mib` above what it is now."""
+    nvml, device, memory = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
+    assert nvml.nvmlInit_v2() == nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(device)) == 0
+    samples = []
+    while not until.done():
+        assert nvml.nvmlDeviceGetMemoryInfo(device, memory) == 0
+        samples.append((time.monotonic(), memory[2] >> 20))
+        time.sleep(0.02)
+    stretches = (list(each) for over, each in groupby(samples, lambda at: at[1] > samples[0][1] + mib) if over)
+    return [round(stretch[-1][0] - stretch[0][0], 2) for stretch in stretches]
+
+
+def test_u01_a_container_over_its_share_is_cut_back_within_2_seconds(ns, neighbour, machine_python, figures, real):
+    if not real:
+        pytest.skip("the simulated driver has no speed")
     ns.share("four", memory="4Gi")
-    code = """
-        import multiprocessing
-
-        def work(allocated):
-            gpu = Gpu()
-            gpu.allocate(3 * 1024)
-            allocated.send(time.time())
-            while True:
-                gpu.launch_long(1)
-                gpu.synchronize()
-
-        ours, theirs = multiprocessing.Pipe()
-        workers = []
-        for _ in range(3):
-            workers.append(multiprocessing.Process(target=work, args=(theirs,)))
-            workers[-1].start()
-            over_since = ours.recv()
-            while sum(worker.is_alive() for worker in workers) > 1:
-                time.sleep(0.01)
-            report(alive=sum(worker.is_alive() for worker in workers), seconds=time.time() - over_since)
-        idle()
-    """
-    greedy = ns.pod("a", code, share="four")
-    cuts = [greedy.report(n) for n in (1, 2)]
-    figures(
-        seconds_over=[round(cut["seconds"], 2) for cut in cuts], event=greedy.wait_event("GpuMemoryExceeded")["message"]
-    )
-    assert [cut["alive"] for cut in cuts] == [1, 1]
+    kinds = ["long kernels", "matrix products"] * 10
+    greedy = machine_python("a", GREEDY, share="four", env={"KINDS": json.dumps(kinds)})
+    greedy.report()
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(lambda: (greedy.touch("/tmp/go"), greedy.report(1))[1])
+        stretches = seconds_above(4096, until=done)
+    figures(seconds_over=stretches, event=greedy.wait_event("GpuMemoryExceeded")["message"])
+    assert done.result() == {"first_is_alive": True}
     assert ns.pod("b", "report(got=Gpu().can_allocate(3 * 1024))", share="four").report() == {"got": True}
     assert_unharmed(neighbour)
-    assert not real or max(cut["seconds"] for cut in cuts) <= 2
+    assert len(stretches) == len(kinds) and max(stretches) <= 2

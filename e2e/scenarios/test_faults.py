@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 
 from harness import wait_for
-from harness.tenants import assert_unharmed, gpu_status, pids, server, signal_by_file, wait_health, wait_serving_again
+from harness.tenants import (
+    assert_unharmed,
+    gpu_status,
+    pids,
+    server,
+    serving,
+    signal_by_file,
+    wait_health,
+    wait_serving_again,
+)
 
 pytestmark = pytest.mark.cluster(gpus="2x16", exclusive=True)
 
@@ -70,8 +79,22 @@ def test_u34_the_death_of_a_gpus_mps_restarts_its_pods_alone(apart, program):
     assert_unharmed(c)
 
 
+def test_the_keepers_death_restarts_a_container_whose_main_process_outlives_its_worker(ns, node):
+    ns.share("small", memory="2Gi")
+    code = f"""
+        if os.fork() == 0:
+            {serving()}
+        idle()
+    """
+    pod = ns.pod("supervisor", code, share="small", restartPolicy="Always")
+    wait_for(lambda: sum(gpu_status(node, n)["contexts"] for n in (0, 1)) == 1, "the plugin to have seen the worker")
+    os.kill(pids("gpushare-keeper")[0], signal.SIGKILL)
+    wait_serving_again(pod)
+    assert pod.report()["mps"] is True
+
+
 @pytest.mark.parametrize("failure", ["lose", "xid"])
-def test_a_hardware_error_takes_a_gpu_out_of_service_until_it_is_well(apart, api, ns, node, failure):
+def test_a_hardware_error_takes_a_gpu_out_of_service_until_it_is_well(apart, api, ns, node, release, failure):
     b, c, index = apart
     # Neither starts CUDA, so only their sidecars can turn them unready. The second's is probed by a command.
     ports = [{}, {"ports": [{"containerPort": 26583}]}]
@@ -85,6 +108,10 @@ def test_a_hardware_error_takes_a_gpu_out_of_service_until_it_is_well(apart, api
     assert "out of service" in node_event(api, "GpuFailed", f"{ns.name}/b")
     late = ns.pod("late", "report(**Gpu().identify())", share="near")
     late.wait_unschedulable()
+    if failure == "lose":
+        release.pods(named="plugin")[0].delete()
+        idlers[0].wait_log("(?s)is away.*NVML cannot read it", "gpushare")
+        wait_for(lambda: not any(pod.ready() for pod in idlers), "the pods to be unready under a new plugin too")
 
     node.gpu("restore", index)
     assert late.report()["mps"] is True

@@ -1,7 +1,9 @@
 """The webhook through absence, renewal and restart."""
 
 import base64
+import http.client
 import re
+import ssl
 import threading
 from contextlib import contextmanager
 
@@ -48,6 +50,22 @@ def test_u27_certificates_and_cas_are_renewed_with_no_failed_request(api, ns, re
         wait_for(lambda: not trusted(api) & first, "every CA to be replaced")
     assert len(trusted(api)) <= 4
     assert [pod.restarts() for pod in operators] == [0, 0]
+
+
+def test_requests_beyond_the_limits_are_refused_before_they_are_read(api, release):
+    address = release.wait_ready(2, named="operator")[0].get()["status"]["podIP"]
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+
+    def announce(size):
+        connection = http.client.HTTPSConnection(address, 10250, context=tls, timeout=60)
+        connection.request("POST", "/pods", headers={"Content-Type": "application/json", "Content-Length": size})
+        return connection
+
+    assert announce((4 << 20) + 1).getresponse().status == 413
+    # Eight fill the replica's 32 MiB, until they time out.
+    unsent = [announce(4 << 20) for _ in range(9)]
+    assert sorted(connection.getresponse().status for connection in unsent) == [408] * 8 + [429]
 
 
 def test_a_rolling_upgrade_fails_no_request_and_brings_the_new_settings(api, ns, release):

@@ -29,7 +29,7 @@ use crate::{
 
 const SOCKET: &str = "/run/gpushare/node/plugin.sock";
 const PORT_VARIABLE: &str = "GPUSHARE_READINESS_PORT";
-const AWAY: &str = "the node's device plugin is away; running CUDA processes are not affected";
+const AWAY: &str = "the node's device plugin is away, which by itself does not affect running CUDA processes";
 /// A hook that hangs also holds up its pod's deletion. When it gives up, the kubelet starts the sidecar again.
 const LONGEST_WAIT: Duration = Duration::from_secs(45);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
@@ -56,9 +56,10 @@ fn run() -> io::Result<()> {
     let mut log = Log::default();
     loop {
         for line in listen(None).chain([Line::Verdict(Verdict::Pending, AWAY.into())]) {
-            if let Line::Verdict(verdict, _) = line {
+            // Doubt changes nothing, either way.
+            if let Line::Verdict(verdict @ (Verdict::Ready | Verdict::Unready), _) = line {
                 // With no port, no one listens.
-                let _ = tell_beacon.send(verdict != Verdict::Unready);
+                let _ = tell_beacon.send(verdict == Verdict::Ready);
             }
             if let Some(news) = log.news(line) {
                 println!("{news}");

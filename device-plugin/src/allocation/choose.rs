@@ -72,7 +72,8 @@ pub fn whole<'a>(cards: &'a Cards, pods: &[Pod], resource: &str, count: u32) -> 
     let asks = |pod, resource| pod::requests(pod, resource).next().is_some();
     let promises = promises(pods.iter().filter(|pod| asks(pod, resource) || asks(pod, MEMORY_RESOURCE)));
     let is_expected = is_expected(pods, resource, count);
-    let mut ranked: Vec<_> = fitting(cards, 1).filter(|(uuid, _)| is_expected || !promises.contains_key(uuid)).collect();
+    let mut ranked: Vec<_> =
+        fitting(cards, 1).filter(|(uuid, _)| is_expected || !promises.contains_key(uuid)).collect();
     ranked.sort_by_key(|(uuid, card)| {
         let promise = promises.get(uuid);
         (!promise.is_some_and(|promise| promise.whole), !card.healthy, promise.is_some())

@@ -38,10 +38,10 @@ impl Control {
         Ok(Some(Server { pid, in_fault, clients }))
     }
 
-    /// Stops a client's work on the GPU. The process itself lives on.
+    /// Stops a client's work on the GPU. The process itself lives on. A suspended one never answers.
     pub async fn terminate(&self, client: u32) -> anyhow::Result<()> {
-        let Some(server) = self.server().await? else { return Ok(()) };
-        let answer = self.run(&format!("terminate_client {} {client}", server.pid)).await?;
+        let Some(&server) = pids(&self.run("get_server_list").await?).first() else { return Ok(()) };
+        let answer = self.run(&format!("terminate_client {server} {client}")).await?;
         ensure!(answer.trim() == "0", "terminate_client answered {answer:?}");
         Ok(())
     }

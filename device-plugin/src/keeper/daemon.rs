@@ -52,10 +52,10 @@ impl Daemon {
         daemon
     }
 
-    /// How the daemon is. From now on a dead client's descriptors are held for `hold`.
-    pub fn report(&self, hold: Duration) -> Report {
+    /// How the daemon is. From now on a dead client's descriptors are held for `hold`, unless it is among the `stopped`.
+    pub fn report(&self, hold: Duration, stopped: &[u32]) -> Report {
         let mut report = lock(&self.state).report.clone();
-        self.holder.update(hold, &mut report);
+        self.holder.update(hold, stopped, &mut report);
         report
     }
 

@@ -4,7 +4,7 @@
 //! which is a fatal error for every client of the server. While a copy is open, that cannot happen.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs, io, mem,
     os::fd::{AsRawFd, OwnedFd, RawFd},
     path::Path,
@@ -24,6 +24,8 @@ use crate::process::Process;
 const FASTEST_SCAN: Duration = Duration::from_millis(5);
 const SLOWEST_SCAN: Duration = Duration::from_secs(10);
 const DEATH_CHECK: Duration = Duration::from_millis(100);
+/// The hold for a client whose work MPS has stopped. With none at all, matrix products have broken a neighbour.
+const SHORT_HOLD: Duration = Duration::from_millis(700);
 
 /// A client opens its descriptors within moments of announcing itself, so scans thin out from there.
 fn scan_interval(since_announced: Duration) -> Duration {
@@ -41,6 +43,15 @@ struct State {
     unprotected: Option<String>,
     held: Vec<u32>,
     draining: Vec<u32>,
+    /// Those of the held and the draining whose work MPS has stopped.
+    stopped: BTreeSet<u32>,
+}
+
+impl State {
+    fn is_due(&self, orphans: &Orphans, now: Instant) -> bool {
+        let hold = if self.stopped.contains(&orphans.pid) { orphans.hold.min(SHORT_HOLD) } else { orphans.hold };
+        now >= orphans.since + hold
+    }
 }
 
 struct Client {
@@ -54,8 +65,10 @@ struct Client {
 /// Copies whose originals are closed.
 struct Orphans {
     copies: Vec<OwnedFd>,
-    due: Instant,
-    dead_pid: Option<u32>,
+    pid: u32,
+    is_dead: bool,
+    since: Instant,
+    hold: Duration,
 }
 
 impl Holder {
@@ -76,9 +89,10 @@ impl Holder {
         let _ = self.announced.send(pid);
     }
 
-    pub fn update(&self, hold: Duration, report: &mut Report) {
+    pub fn update(&self, hold: Duration, stopped: &[u32], report: &mut Report) {
         let mut state = lock(&self.state);
         state.hold = hold;
+        state.stopped.extend(stopped);
         report.unprotected.clone_from(&state.unprotected);
         report.held.clone_from(&state.held);
         report.draining.clone_from(&state.draining);
@@ -96,7 +110,7 @@ impl Holder {
             };
             // The dead go first, so that a new process with one's PID is not taken for it.
             for dead in clients.extract_if(.., |client| client.process.has_exited()) {
-                self.orphan(dead.copies.into_values().collect(), Some(dead.process.pid()), orphaned);
+                self.orphan(dead.copies.into_values().collect(), dead.process.pid(), true, orphaned);
             }
             let now = Instant::now();
             if let Some(pid) = announced {
@@ -106,8 +120,11 @@ impl Holder {
                 client.next_scan = now + scan_interval(now - client.announced);
                 match client.scan() {
                     Ok(closed) => {
-                        lock(&self.state).unprotected = None;
-                        self.orphan(closed, None, orphaned);
+                        // A scan that found nothing to copy proves nothing.
+                        if !client.copies.is_empty() {
+                            lock(&self.state).unprotected = None;
+                        }
+                        self.orphan(closed, client.process.pid(), false, orphaned);
                     }
                     Err(error) => self.note_failure(&error),
                 }
@@ -122,6 +139,7 @@ impl Holder {
             (client.announced, client.next_scan) = (now, now);
             return;
         }
+        lock(&self.state).stopped.remove(&pid);
         match Process::open(pid) {
             Ok(process) => clients.push(Client { process, copies: BTreeMap::new(), announced: now, next_scan: now }),
             Err(error) => self.note_failure(&error),
@@ -137,23 +155,32 @@ impl Holder {
         }
     }
 
-    fn orphan(&self, copies: Vec<OwnedFd>, dead_pid: Option<u32>, orphaned: &Sender<Orphans>) {
-        if copies.is_empty() && dead_pid.is_none() {
+    fn orphan(&self, copies: Vec<OwnedFd>, pid: u32, is_dead: bool, orphaned: &Sender<Orphans>) {
+        if copies.is_empty() && !is_dead {
             return;
         }
         let mut state = lock(&self.state);
-        state.draining.extend(dead_pid);
+        state.draining.extend(is_dead.then_some(pid));
         // The closer lives as long as this sender does.
-        let _ = orphaned.send(Orphans { copies, due: Instant::now() + state.hold, dead_pid });
+        let _ = orphaned.send(Orphans { copies, pid, is_dead, since: Instant::now(), hold: state.hold });
     }
 
     fn release(&self, orphans: &Receiver<Orphans>) {
-        for Orphans { copies, due, dead_pid } in orphans {
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-            drop(copies);
-            let draining = &mut lock(&self.state).draining;
-            if let Some(place) = draining.iter().position(|pid| Some(*pid) == dead_pid) {
-                draining.remove(place);
+        let mut waiting = Vec::new();
+        loop {
+            match orphans.recv_timeout(if waiting.is_empty() { Duration::MAX } else { DEATH_CHECK }) {
+                Ok(more) => waiting.push(more),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            let is_due = |orphans: &mut Orphans| lock(&self.state).is_due(orphans, Instant::now());
+            for Orphans { copies, pid, is_dead, .. } in waiting.extract_if(.., is_due) {
+                drop(copies);
+                let mut state = lock(&self.state);
+                if let Some(place) = state.draining.iter().position(|dead| is_dead && *dead == pid) {
+                    state.draining.remove(place);
+                    state.stopped.remove(&pid);
+                }
             }
         }
     }
@@ -189,6 +216,19 @@ impl Client {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_client_whose_work_was_stopped_is_let_go_early() {
+        let (since, hold) = (Instant::now(), Duration::from_secs(5));
+        let state = State { stopped: [1].into(), ..State::default() };
+        let is_due = |pid, millis| {
+            state.is_due(
+                &Orphans { copies: vec![], pid, is_dead: true, since, hold },
+                since + Duration::from_millis(millis),
+            )
+        };
+        assert_eq!([is_due(1, 600), is_due(1, 700), is_due(2, 4900), is_due(2, 5000)], [false, true, false, true]);
+    }
 
     #[test]
     fn scans_are_dense_while_a_context_is_made_and_rare_later() {

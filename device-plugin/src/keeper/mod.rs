@@ -84,6 +84,6 @@ fn answer(stream: &UnixStream, daemons: &Daemons, layout: &Layout, search: &Sear
     if request.restart {
         daemon.end_group();
     }
-    let report: Report = daemon.report(Duration::from_secs(request.hold_seconds));
+    let report: Report = daemon.report(Duration::from_secs(request.hold_seconds), &request.stopped);
     Ok(std::io::Write::write_all(&mut &*stream, &serde_json::to_vec(&report)?)?)
 }

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 /// Asks for a daemon on a GPU, and how it is.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Request {
     pub gpu: String,
@@ -19,6 +19,9 @@ pub struct Request {
     /// Ends the daemon and its server, so that others start.
     #[serde(default)]
     pub restart: bool,
+    /// Clients whose work MPS has stopped, so that their descriptors need be held only briefly.
+    #[serde(default)]
+    pub stopped: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

@@ -2,10 +2,12 @@
 
 use std::{future::ready, path::PathBuf, sync::Arc};
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use gpushare_api::node::Health;
 use k8s_openapi::api::core::v1::Pod;
-use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
@@ -156,8 +158,11 @@ impl DevicePlugin for Service {
     async fn list_and_watch(&self, _: Request<Nothing>) -> Result<Response<Self::ListAndWatchStream>, Status> {
         let reader = Reader::new(self.clone());
         let mut sent = None;
+        let changes = stream::unfold(self.plugin.state.subscribe(), async |mut state| {
+            state.changed().await.ok().map(|()| ((), state))
+        });
         // Each list makes the kubelet write its checkpoint, so only changes are sent.
-        let lists = WatchStream::new(self.plugin.state.subscribe()).filter_map(move |_| {
+        let lists = stream::once(ready(())).chain(changes).filter_map(move |()| {
             let devices = reader.devices();
             let changed = sent.replace(devices.clone()).as_ref() != Some(&devices);
             let device = |(id, healthy)| Device { id, health: if healthy { "Healthy" } else { "Unhealthy" }.into() };

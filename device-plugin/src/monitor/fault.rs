@@ -15,6 +15,8 @@ use crate::{gpu::mps::Server, keeper::protocol::Report, process::Origin, state::
 const ASK_GAP: Duration = Duration::from_secs(2);
 /// How long a client may be unknown to the server before it counts as stranded rather than leaving.
 const LEAVING_TIME: Duration = Duration::from_secs(1);
+/// How long after starting CUDA a process may make its first context, which is when it shows to be outside MPS.
+const EXPOSURE: Duration = Duration::from_secs(120);
 
 /// What the control program said.
 pub enum Answer {
@@ -53,6 +55,12 @@ pub struct Detector {
     settled: Option<u32>,
     clients: BTreeSet<ContainerKey>,
     origins: BTreeSet<Origin>,
+    /// MPS has worked, so containers may have started.
+    has_served: bool,
+    /// The containers that had a process outside MPS at the last look.
+    outside: BTreeSet<ContainerKey>,
+    /// The others that were on the GPU when MPS was last broken, and when that was.
+    exposed: Option<(BTreeSet<ContainerKey>, Instant)>,
 }
 
 impl Detector {
@@ -107,6 +115,8 @@ impl Detector {
             }
             Answer::NoDaemon => {
                 finding.down = finding.down.or(Some("the MPS daemon is not running".into()));
+                let had_clients = !self.origins.is_empty();
+                finding.cause = finding.cause.or(had_clients.then(|| "the MPS daemon ended".into()));
                 finding.doomed = self.confirm(usage::stranded(tenancies, None), now);
             }
         }
@@ -121,7 +131,23 @@ impl Detector {
         let lost_clients = !finding.doomed.is_empty() || (finding.down.is_some() && self.has_suspects());
         finding.cause = finding.cause.or(lost_clients.then(|| "the MPS server ended".into()));
         finding.broken |= finding.cause.is_some();
+        let fallen_out = self.fallen_out(tenancies, &finding, now);
+        finding.bereft.extend(fallen_out);
         finding
+    }
+
+    /// A process that starts CUDA while the daemon is away runs outside MPS, silently and for life.
+    fn fallen_out(&mut self, tenancies: &[Tenancy], finding: &Finding, now: Instant) -> Vec<Origin> {
+        let keys = tenancies.iter().map(|tenancy| tenancy.holding.key());
+        if finding.broken && self.has_served {
+            self.exposed = Some((keys.filter(|key| !self.outside.contains(key)).collect(), now));
+        }
+        self.has_served |= finding.down.is_none();
+        self.exposed.take_if(|(_, since)| now - *since > EXPOSURE);
+        let strays: Vec<_> = tenancies.iter().filter_map(|t| Some((t.holding.key(), t.strays().next()?))).collect();
+        self.outside = strays.iter().map(|(key, _)| key.clone()).collect();
+        let Some((exposed, _)) = &mut self.exposed else { return Vec::new() };
+        strays.into_iter().filter(|(key, _)| exposed.remove(key)).map(|(_, stray)| stray.origin.clone()).collect()
     }
 
     /// Those of `stranded` that have been so for longer than leaving takes.
@@ -152,7 +178,7 @@ mod tests {
                 |incidents| Report { up: true, incidents, incident: Some("logged".into()), ..Report::default() };
             let keeper = incidents.map(report).map_err(String::from);
             detector.assess(
-                &usage::attribute(&holdings, &sightings),
+                &usage::attribute(&holdings, &sightings, &[]),
                 &keeper,
                 answer,
                 start + Duration::from_secs(second),
@@ -196,6 +222,30 @@ mod tests {
             assert_eq!(look(0, true, Ok(0), server(false, &[])).cause, None);
             let finding = look(1, stays, Ok(0), server(false, &[]));
             assert_eq!((finding.doomed.len(), finding.cause.is_some()), (doomed, stays));
+        }
+    }
+
+    #[test]
+    fn a_worker_that_left_when_the_keeper_died_takes_its_container_along() {
+        let mut look = looks();
+        look(0, true, Ok(0), server(false, &[1]));
+        let finding = look(1, false, Err("no keeper"), Answer::NoDaemon);
+        assert_eq!((finding.bereft.len(), finding.affected.len(), finding.cause.is_some()), (1, 1, true));
+    }
+
+    #[test]
+    fn a_process_that_missed_the_daemon_is_ended_and_one_that_left_mps_itself_is_not() {
+        let origin = Origin { pod_uid: "a".into(), container_id: "c".into() };
+        let stray = [Sighting { process: GpuProcess { pid: 1, used_mib: 600, through_mps: false }, origin }];
+        let (holdings, up) = ([holding("a", Some(4))], Ok(Report { up: true, ..Report::default() }));
+        for (outside_from, ended) in [(0, 0), (1, 1), (30, 1), (200, 0)] {
+            let (mut detector, start) = (Detector::default(), Instant::now());
+            let look = |second| {
+                let tenancies = usage::attribute(&holdings, &stray[..usize::from(second >= outside_from)], &[]);
+                let answer = if second == 1 { Answer::NoDaemon } else { server(false, &[]) };
+                detector.assess(&tenancies, &up, answer, start + Duration::from_secs(second)).bereft.len()
+            };
+            assert_eq!((0..300).map(look).sum::<usize>(), ended, "outside from {outside_from} s");
         }
     }
 

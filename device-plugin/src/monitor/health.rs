@@ -68,13 +68,14 @@ impl Vitals {
     pub fn faulted(&mut self, why: String, now: Instant) {
         if self.health != Health::Failed {
             (self.health, self.message, self.check_at) = (Health::Faulted, Some(why), now);
-            self.faulted_since.get_or_insert(now);
         }
+        self.faulted_since.get_or_insert(now);
     }
 
     /// True once for each minute in which MPS has not recovered by itself: its daemon or server may be hung.
     pub fn wants_restart(&mut self, now: Instant) -> bool {
-        self.health == Health::Faulted && self.faulted_since.take_if(|since| now - *since >= HUNG).is_some()
+        let is_down = matches!(self.health, Health::Faulted | Health::Failed);
+        is_down && self.faulted_since.take_if(|since| now - *since >= HUNG).is_some()
     }
 
     /// No check may run on a GPU that is held whole, so it is taken on trust when one would be due.
@@ -145,6 +146,17 @@ mod tests {
             vitals.wants_restart(at(second))
         });
         assert_eq!(restarts, [false, false, true, false, false, true]);
+    }
+
+    #[test]
+    fn mps_is_also_restarted_if_a_hardware_error_has_left_it_hung() {
+        let (mut vitals, at) = healthy();
+        vitals.xid(48, at(0));
+        vitals.checked(Err("silent".into()), at(10));
+        assert_eq!(
+            (vitals.health, vitals.wants_restart(at(69)), vitals.wants_restart(at(70))),
+            (Health::Failed, false, true)
+        );
     }
 
     #[test]

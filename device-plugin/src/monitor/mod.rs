@@ -120,7 +120,8 @@ impl Monitor {
         }
     }
 
-    /// `None` if the look told nothing. `fresh` asks the MPS server however recently it was asked.
+    /// `None` if the look told nothing. A `fresh` one, for a waiting container, asks the MPS server however recently it
+    /// was asked.
     async fn look(&mut self, fresh: bool, going_whole: bool) -> Option<Outlook> {
         let (holdings, rival) = {
             let state = self.plugin.state.borrow();
@@ -141,10 +142,12 @@ impl Monitor {
         // A restart would end any client that still works.
         let restart =
             !reading.processes.iter().any(|process| process.through_mps) && self.vitals.wants_restart(Instant::now());
-        let keeper = self.ask_keeper(restart).await;
+        let keeper = self.ask_keeper(Request { restart, ..Request::default() }).await;
         let report = keeper.clone().unwrap_or_default();
         let sightings = self.enforcer.living(&reading, &report.draining);
-        let tenancies = usage::attribute(&holdings, &sightings);
+        let draining = keeper.as_ref().ok().map(|report| &report.draining[..]);
+        let legacies = self.enforcer.legacies(&reading, &sightings, draining, Instant::now());
+        let tenancies = usage::attribute(&holdings, &sightings, &legacies);
 
         (self.gpu.used_mib, self.gpu.utilization_percent) = (reading.used_mib, reading.utilization_percent);
         self.gpu.usage = usage::tally(&tenancies, &self.gpu.usage);
@@ -160,7 +163,7 @@ impl Monitor {
         }
         Some(Outlook {
             trouble: None,
-            leaving: self.leaving(&reading, &sightings, &report),
+            leaving: if fresh { self.leaving(&reading, &sightings, &report) } else { BTreeSet::new() },
             promises_hold: usage::promises_hold(&tenancies, reading.free_mib),
         })
     }
@@ -186,9 +189,9 @@ impl Monitor {
         }
     }
 
-    async fn ask_keeper(&self, restart: bool) -> Result<Report, String> {
+    async fn ask_keeper(&self, request: Request) -> Result<Report, String> {
         let request =
-            Request { gpu: self.gpu.card.uuid.clone(), hold_seconds: self.plugin.config.hold_seconds, restart };
+            Request { gpu: self.gpu.card.uuid.clone(), hold_seconds: self.plugin.config.hold_seconds, ..request };
         let answer = timeout(PATIENCE, protocol::ask(&self.plugin.config.layout.keeper_socket(), &request)).await;
         answer
             .context("no answer")

@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, mem, time::Instant};
 
 use gpushare_api::node::Health;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{Monitor, fault::Answer, usage::Tenancy};
 use crate::{
@@ -63,11 +63,8 @@ impl Monitor {
             }
         }
         for container in containers {
-            info!(pod_uid = container.pod_uid, "ending a container that has lost its GPU context");
-            match container.processes() {
-                Ok(processes) => processes.into_iter().for_each(|process| self.enforcer.kill(process)),
-                Err(error) => warn!("listing a container's processes: {error}"),
-            }
+            info!(pod_uid = container.pod_uid, "ending a container that has lost MPS");
+            self.enforcer.kill_all(&container);
         }
     }
 

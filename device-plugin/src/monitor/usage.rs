@@ -19,28 +19,50 @@ pub struct Sighting {
     pub origin: Origin,
 }
 
+/// The memory of a dead process, kept by the descriptors that its forked children inherited.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Legacy {
+    pub origin: Origin,
+    pub used_mib: u64,
+}
+
 /// One container and its living GPU processes.
 #[derive(Debug)]
 pub struct Tenancy<'a> {
     pub holding: &'a Holding,
     pub sightings: Vec<&'a Sighting>,
+    pub legacies: Vec<&'a Legacy>,
 }
 
 /// A container's ID reaches the pod's status a moment after it starts. In a pod with one holding, none is needed.
-pub fn attribute<'a>(holdings: &'a [Holding], sightings: &'a [Sighting]) -> Vec<Tenancy<'a>> {
+pub fn attribute<'a>(holdings: &'a [Holding], sightings: &'a [Sighting], legacies: &'a [Legacy]) -> Vec<Tenancy<'a>> {
     let tenancy = |holding: &'a Holding| {
         let alone = holdings.iter().filter(|other| other.pod_uid == holding.pod_uid).count() == 1;
         let owns = |origin: &Origin| {
             origin.pod_uid == holding.pod_uid && (alone || holding.container_id.as_ref() == Some(&origin.container_id))
         };
-        Tenancy { holding, sightings: sightings.iter().filter(|sighting| owns(&sighting.origin)).collect() }
+        Tenancy {
+            holding,
+            sightings: sightings.iter().filter(|sighting| owns(&sighting.origin)).collect(),
+            legacies: legacies.iter().filter(|legacy| owns(&legacy.origin)).collect(),
+        }
     };
     holdings.iter().map(tenancy).collect()
 }
 
 impl<'a> Tenancy<'a> {
     pub fn used_mib(&self) -> u64 {
-        self.sightings.iter().map(|sighting| sighting.process.used_mib).sum()
+        self.sightings.iter().map(|sighting| sighting.process.used_mib).sum::<u64>() + self.inherited_mib()
+    }
+
+    fn inherited_mib(&self) -> u64 {
+        self.legacies.iter().map(|legacy| legacy.used_mib).sum()
+    }
+
+    /// The container, if it would be over its share even with no CUDA process left.
+    pub fn beyond_cure(&self) -> Option<&'a Origin> {
+        let most = limit_mib(self.holding.gib?) + SLACK_MIB * self.legacies.len() as u64;
+        self.legacies.first().map(|legacy| &legacy.origin).filter(|_| self.inherited_mib() > most)
     }
 
     /// A share container's processes that are MPS clients.
@@ -48,10 +70,9 @@ impl<'a> Tenancy<'a> {
         self.sightings.iter().copied().filter(|sighting| self.holding.gib.is_some() && sighting.process.through_mps)
     }
 
-    /// The PIDs of a share container's processes that are outside MPS.
-    pub fn strays(&self) -> impl Iterator<Item = u32> {
-        let processes = self.sightings.iter().map(|sighting| &sighting.process);
-        processes.filter(|process| self.holding.gib.is_some() && !process.through_mps).map(|process| process.pid)
+    /// A share container's processes that are outside MPS.
+    pub fn strays(&self) -> impl Iterator<Item = &'a Sighting> {
+        self.sightings.iter().copied().filter(|sighting| self.holding.gib.is_some() && !sighting.process.through_mps)
     }
 
     /// The fewest processes whose end brings the container within its share: the largest, and of equals the newest.
@@ -61,7 +82,7 @@ impl<'a> Tenancy<'a> {
         remaining.sort_by_key(|sighting| (sighting.process.used_mib, sighting.process.pid));
         let mut used = self.used_mib();
         let mut victims = Vec::new();
-        while used > limit_mib(gib) + SLACK_MIB * remaining.len() as u64
+        while used > limit_mib(gib) + SLACK_MIB * (remaining.len() + self.legacies.len()) as u64
             && let Some(largest) = remaining.pop()
         {
             used -= largest.process.used_mib;
@@ -107,7 +128,7 @@ mod tests {
 
     fn victims(gib: Option<u32>, sizes: &[u64]) -> Vec<u32> {
         let sightings: Vec<_> = (1..).zip(sizes).map(|(pid, mib)| sighting(pid, "a", *mib)).collect();
-        attribute(&[holding("a", gib)], &sightings)[0].victims().iter().map(|victim| victim.process.pid).collect()
+        attribute(&[holding("a", gib)], &sightings, &[])[0].victims().iter().map(|victim| victim.process.pid).collect()
     }
 
     #[test]
@@ -115,6 +136,15 @@ mod tests {
         assert_eq!(victims(Some(4), &[3590, 3590, 3590]), [3, 2]);
         assert_eq!(victims(Some(4), &[600, 3600, 600]), [2]);
         assert_eq!(victims(Some(4), &[9000]), [1]);
+    }
+
+    #[test]
+    fn what_the_dead_left_to_their_children_counts() {
+        let (holdings, living) = ([holding("a", Some(4))], [sighting(2, "a", 3590)]);
+        let legacies = vec![Legacy { origin: sighting(1, "a", 0).origin, used_mib: 3590 }; 2];
+        let once = &attribute(&holdings, &living, &legacies[..1])[0];
+        assert_eq!((once.used_mib(), once.victims().len(), once.beyond_cure()), (7180, 1, None));
+        assert_eq!(attribute(&holdings, &[], &legacies)[0].beyond_cure(), Some(&legacies[0].origin));
     }
 
     #[test]
@@ -129,14 +159,14 @@ mod tests {
         let second = Holding { container: "other".into(), container_id: Some("c2".into()), ..holding("a", Some(4)) };
         let holdings = [Holding { container_id: Some("c1".into()), ..holding("a", Some(4)) }, second];
         let sightings = [sighting(1, "a", 100), sighting(2, "a", 200), sighting(3, "b", 400)];
-        assert_eq!(attribute(&holdings, &sightings).iter().map(Tenancy::used_mib).collect::<Vec<_>>(), [100, 200]);
+        assert_eq!(attribute(&holdings, &sightings, &[]).iter().map(Tenancy::used_mib).collect::<Vec<_>>(), [100, 200]);
     }
 
     #[test]
     fn the_peak_outlasts_the_use() {
         let holdings = [holding("a", Some(4))];
-        let before = tally(&attribute(&holdings, &[sighting(1, "a", 900)]), &BTreeMap::new());
-        let after = tally(&attribute(&holdings, &[]), &before);
+        let before = tally(&attribute(&holdings, &[sighting(1, "a", 900)], &[]), &BTreeMap::new());
+        let after = tally(&attribute(&holdings, &[], &[]), &before);
         assert_eq!(after[&holdings[0].key()], Usage { peak_mib: 900, ..Usage::default() });
     }
 
@@ -144,7 +174,7 @@ mod tests {
     fn clients_of_an_earlier_server_are_stranded_and_a_whole_gpus_own_are_not() {
         let holdings = [holding("a", Some(4)), holding("b", Some(4)), holding("c", None)];
         let sightings = [sighting(1, "a", 600), sighting(2, "b", 600), sighting(3, "c", 600)];
-        let tenancies = attribute(&holdings, &sightings);
+        let tenancies = attribute(&holdings, &sightings, &[]);
         assert_eq!(stranded(&tenancies, Some(&Server { pid: 9, in_fault: false, clients: vec![2] })), [1].into());
         assert_eq!(stranded(&tenancies, None), [1, 2].into());
     }
@@ -152,7 +182,7 @@ mod tests {
     #[test]
     fn what_a_neighbour_may_still_take_is_not_free() {
         let (holdings, sightings) = ([holding("a", Some(4)), holding("b", Some(4))], [sighting(1, "a", 1024)]);
-        let tenancies = attribute(&holdings, &sightings);
+        let tenancies = attribute(&holdings, &sightings, &[]);
         assert_eq!((promises_hold(&tenancies, 7168), promises_hold(&tenancies, 7167)), (true, false));
     }
 }

@@ -32,6 +32,7 @@ fn describe(holding: &Holding, gpu: &GpuState, cap: Option<u32>) -> String {
 
 pub fn of(state: &State, reported: &GpuNodeStatus, default_percent: u32, pod_uid: &str) -> String {
     let own = state.holdings().iter().filter(|holding| holding.pod_uid == pod_uid);
+    let lost = own.clone().find(|holding| state.surveyed && state.gpu(&holding.gpu).is_none());
     let own: Vec<_> = own.filter_map(|holding| Some((holding, state.gpu(&holding.gpu)?))).collect();
 
     let facts =
@@ -41,7 +42,9 @@ pub fn of(state: &State, reported: &GpuNodeStatus, default_percent: u32, pod_uid
 
     let trouble =
         own.iter().find_map(|(_, gpu)| Some((gpu.broken, format!("{}: {}", gpu.title(), gpu.message.as_ref()?))));
-    let verdict = if let Some((broken, trouble)) = trouble {
+    let verdict = if let Some(holding) = lost {
+        line("unready", &format!("{}: NVML cannot read it", holding.gpu))
+    } else if let Some((broken, trouble)) = trouble {
         line(if broken { "unready" } else { "pending" }, &trouble)
     } else if own.is_empty() {
         line("pending", "waiting for the kubelet's record of this pod's GPU")
@@ -76,6 +79,14 @@ mod tests {
              usable), compute cap 50 %, priority Normal\nnote one ready forged\nready the GPU is healthy\n"
         );
         assert!(told(&state, "stranger").starts_with("pending "));
+    }
+
+    #[test]
+    fn a_gpu_that_a_new_plugin_cannot_read_is_unready() {
+        let mut state = serving(0, vec![holding("a", Some(4))]);
+        assert!(told(&state, "a").starts_with("pending "));
+        state.surveyed = true;
+        assert_eq!(told(&state, "a"), "unready GPU-0: NVML cannot read it\n");
     }
 
     #[test]

@@ -64,6 +64,11 @@ impl Events {
         self.send(pod, "Warning", reason, message);
     }
 
+    /// For what must be told even if the pod has just had an event for that reason.
+    pub fn forget(&mut self, holding: &Holding, reason: &'static str) {
+        self.recent.remove(&(holding.pod_uid.clone(), reason));
+    }
+
     /// The GpuNode's event names every pod. A pod's names only those of its own namespace.
     pub fn warn_all(&mut self, holdings: &[&Holding], reason: &'static str, message: &str) {
         self.send(self.gpu_node(), "Warning", reason, format!("{message} Pods affected: {}.", names(holdings.iter())));

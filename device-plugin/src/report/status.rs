@@ -29,6 +29,8 @@ pub fn readiness(state: &State) -> Verdict {
         let troubles =
             state.gpus.values().filter_map(|gpu| Some(format!("GPU {}: {}.", gpu.card.index, gpu.message.as_ref()?)));
         Verdict::no("NoHealthyGpu", troubles.collect::<Vec<_>>().join(" "))
+    } else if state.surveyed && state.gpus.is_empty() {
+        Verdict::no("NoHealthyGpu", "NVML cannot read any of the node's GPUs.")
     } else if working == 0 {
         Verdict::no("Starting", "The GPUs are being checked.")
     } else if !state.is_registered() {
@@ -205,5 +207,6 @@ mod tests {
         assert_eq!(reason(|state| state.driver = Some(Err("x".into()))), "DriverMissing");
         assert_eq!(reason(|state| state.streams[2] = 0), "NotRegistered");
         assert_eq!(reason(|state| state.gpus.clear()), "Starting");
+        assert_eq!(reason(|state| (state.surveyed, state.gpus) = (true, [].into())), "NoHealthyGpu");
     }
 }

@@ -32,8 +32,7 @@ const API_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Until it knows the GPUs and who holds them, a starting plugin leaves its predecessor's word standing.
 fn is_informed(state: &State) -> bool {
-    let knows_gpus = state.holdings.is_some() && !state.gpus.is_empty();
-    state.node_uid.is_some() && (knows_gpus || matches!(state.driver, Some(Err(_))))
+    state.node_uid.is_some() && (state.surveyed || matches!(state.driver, Some(Err(_))))
 }
 
 /// Keeps the GpuNode up to date. `stored` is its status as the API server has it.

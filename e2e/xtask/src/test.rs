@@ -102,7 +102,10 @@ fn suites(workspace: &Workspace, parts: &Parts, python: &Path, options: &Options
             let mut pytest = cmd!("e2e/simulated-driver/with-gpus", "--gpus", gpus, python, "-m", "pytest", folder);
             pytest.args(&options.pytest_flags).env("SIMULATED_GPU", parts.programs.join("simulated-gpu"));
             if name == "spawn-safe" {
-                pytest.env("GPUSHARE_TEST_PYTHONS", std::env::join_paths(kit::pythons(workspace, &kit::TESTED_PYTHONS)?)?);
+                pytest.env(
+                    "GPUSHARE_TEST_PYTHONS",
+                    std::env::join_paths(kit::pythons(workspace, &kit::TESTED_PYTHONS)?)?,
+                );
             }
             suites.push((name.into(), Suite::Command(pytest)));
         }

@@ -20,7 +20,7 @@ pub fn uninstall_refusal<'a>(share_pods: impl Iterator<Item = &'a Key>) -> Optio
     names.extend((pods.len() > MAX_NAMED).then(|| "...".into()));
     (!pods.is_empty()).then(|| {
         format!(
-            "uninstalling gpushare would end the GPU processes of {} running share pod(s): {}. Delete them first, or \
+            "uninstalling gpushare would break the GPU processes of {} running share pod(s): {}. Delete them first, or \
              run `helm upgrade --reuse-values --set uninstall.force=true` and then uninstall",
             pods.len(),
             names.join(", ")

@@ -5,7 +5,10 @@ use std::{fmt, sync::Arc, time::Duration};
 use gpushare_api::GpuNode;
 use kube::{Api, Client};
 use serde::Deserialize;
-use tokio::{sync::Mutex, time::{Instant, timeout, timeout_at}};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout, timeout_at},
+};
 
 use super::{
     claim::{Guest, Stage},

@@ -157,7 +157,9 @@ impl Waiting {
             .flat_map(|(case, full_at)| {
                 let wish = ledger.wish(&case.claim);
                 let changed = ledger.edited_after(*full_at).filter_map(|node| case.nodes.binary_search(node).ok());
-                changed.map(|index| case.nodes[index].as_str()).filter(move |node| ledger.fit(nobody, wish, node).is_ok())
+                changed
+                    .map(|index| case.nodes[index].as_str())
+                    .filter(move |node| ledger.fit(nobody, wish, node).is_ok())
             })
             .collect()
     }

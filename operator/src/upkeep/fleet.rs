@@ -62,12 +62,8 @@ impl Fleet {
     }
 
     pub fn set_gpu_node(&mut self, name: &str, node: Option<&GpuNode>) {
-        let report = node.and_then(|node| node.status.as_ref()).map(|status| {
-            let mut tenants = status.gpus.iter().flat_map(|gpu| &gpu.tenants);
-            Report {
-                has_cuda_processes: tenants.any(|tenant| tenant.limit_gib.is_some() && tenant.processes > 0),
-                keeper_up_to_date: condition::find(&status.conditions, KEEPER_UP_TO_DATE).cloned(),
-            }
+        let report = node.and_then(|node| node.status.as_ref()).map(|status| Report {
+            keeper_up_to_date: condition::find(&status.conditions, KEEPER_UP_TO_DATE).cloned(),
         });
         self.edit(name, |facts| facts.report = report);
     }

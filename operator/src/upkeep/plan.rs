@@ -33,8 +33,6 @@ pub struct Labels {
 /// From the node's GpuNode.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
-    /// Processes can outlive a pod that was deleted by force.
-    pub has_cuda_processes: bool,
     pub keeper_up_to_date: Option<Condition>,
 }
 
@@ -90,16 +88,15 @@ pub fn chores(facts: &Facts, newest: Option<&str>) -> Vec<Chore> {
     if labels.keeper && !labels.enabled && !has_clients && !roles().any(|role| *role == Role::Plugin) {
         return vec![Chore::ReleaseNode];
     }
-    let is_busy = has_clients || facts.report.as_ref().is_some_and(|report| report.has_cuda_processes);
     for (pod, role) in &facts.pods {
         match (role, newest) {
             (Role::Rejected { uid }, _) if labels.enabled || labels.keeper => {
                 chores.push(Chore::ClearRejectedPod { pod: pod.clone(), uid: uid.clone() });
             }
             (Role::Keeper { uid, revision, is_leaving: false }, Some(newest)) => {
-                let verdict = keeper_verdict(revision == newest, is_busy);
-                let replace =
-                    (!verdict.holds && !is_busy).then(|| Chore::ReplaceKeeper { pod: pod.clone(), uid: uid.clone() });
+                let verdict = keeper_verdict(revision == newest, has_clients);
+                let replace = (!verdict.holds && !has_clients)
+                    .then(|| Chore::ReplaceKeeper { pod: pod.clone(), uid: uid.clone() });
                 if facts.report.as_ref().is_some_and(|report| !says(report.keeper_up_to_date.as_ref(), &verdict)) {
                     chores.push(Chore::ReportKeeper(verdict));
                 }
@@ -143,9 +140,9 @@ mod tests {
         Facts { labels: Some(Labels { enabled, keeper }), report: None, pods: pods.collect() }
     }
 
-    fn reported(facts: Facts, has_cuda_processes: bool) -> Facts {
+    fn reported(facts: Facts) -> Facts {
         let condition = keeper_verdict(true, false).into_condition(KEEPER_UP_TO_DATE, &[], Timestamp::UNIX_EPOCH);
-        Facts { report: Some(Report { has_cuda_processes, keeper_up_to_date: Some(condition) }), ..facts }
+        Facts { report: Some(Report { keeper_up_to_date: Some(condition) }), ..facts }
     }
 
     fn words(facts: &Facts) -> Vec<&'static str> {
@@ -172,10 +169,9 @@ mod tests {
     #[test]
     fn an_outdated_keeper_is_replaced_only_on_an_idle_node() {
         let idle = || node(true, true, &[keeper("old")]);
-        assert_eq!(words(&reported(idle(), false)), ["Replacing", "ReplaceKeeper"]);
-        assert_eq!(words(&reported(idle(), true)), ["WaitingForPods"]);
-        assert_eq!(words(&reported(node(true, true, &[keeper("old"), Role::Client]), false)), ["WaitingForPods"]);
-        assert_eq!(words(&reported(node(true, true, &[keeper("new")]), false)), [""; 0]);
+        assert_eq!(words(&reported(idle())), ["Replacing", "ReplaceKeeper"]);
+        assert_eq!(words(&reported(node(true, true, &[keeper("old"), Role::Client]))), ["WaitingForPods"]);
+        assert_eq!(words(&reported(node(true, true, &[keeper("new")]))), [""; 0]);
         assert_eq!(chores(&idle(), None), []);
     }
 

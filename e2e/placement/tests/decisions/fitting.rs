@@ -119,7 +119,8 @@ fn a_gpu_is_full_when_its_contexts_are() {
     let mut cluster = Cluster::new(&[&[15]]);
     cluster.run(share("a1", 1), "n-0");
     cluster.report(|node| {
-        gpus(node)[0].tenants = vec![Tenant { pod_uid: "a1".into(), limit_gib: Some(1), processes: 47, ..Tenant::default() }];
+        gpus(node)[0].tenants =
+            vec![Tenant { pod_uid: "a1".into(), limit_gib: Some(1), processes: 47, ..Tenant::default() }];
     });
     cluster.place(share("a2", 1));
     cluster.refuses(&share("a3", 1), "no MPS contexts left");
