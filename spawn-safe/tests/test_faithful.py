@@ -167,6 +167,17 @@ CASES = {
         def odd(x: (n for n in [1])): return 1
         def see(): return typing.get_type_hints(unpack), Box.open.__annotations__, odd(0)
     """,
+    "single dispatch": """
+        import collections.abc, functools
+        class Own: pass
+        @functools.singledispatch
+        def name(value): return "other"
+        name.register(Own, lambda value: "own"), name.register(collections.abc.Sized, lambda value: "sized")
+        name(Own()), name(1)
+        def see():
+            name.register(int, lambda value: "int")
+            return [name(value) for value in (Own(), [], 1, None)]
+    """,
     "caches": """
         import functools, sqlite3
         calls = []

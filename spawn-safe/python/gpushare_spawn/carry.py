@@ -16,6 +16,7 @@ import sys
 import types
 import typing
 import warnings
+import weakref
 from multiprocessing import connection, context, synchronize, util
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Callable, Iterable
@@ -221,6 +222,8 @@ def _standard(value: Any) -> Reduced | None:
         return kind, (value.fget, value.fset, value.fdel, value.__doc__)
     if kind is types.MappingProxyType:
         return kind, (dict(value),)
+    if kind is weakref.WeakKeyDictionary:  # Every function under `functools.singledispatch` has one.
+        return kind, (), None, None, iter(list(value.items()))
     if kind is typing.TypeVar:
         return kind, (value.__name__, *value.__constraints__)
     if kind is typing.ForwardRef:
