@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import kubectl, run, wait_for
+from harness import ROOT, kubectl, run, wait_for
 
 pytestmark = pytest.mark.cluster(install=False, exclusive=True)
 
@@ -29,6 +29,14 @@ def mps_processes():
     return [line for line in run("ps", "-A", "-o", "args").splitlines() if "nvidia-cuda-mps" in line]
 
 
+def two_plain_processes(node):
+    """Both on the GPU at once, on the node itself."""
+    start = "from gpu import Gpu, report; gpu = Gpu(); gpu.compute(); report(**gpu.identify())"
+    first = f"{start}; import subprocess; subprocess.run(['python3', '-c', {start!r}], check=True)"
+    paths = ["LD_LIBRARY_PATH=/run/nvidia/driver/lib64", f"PYTHONPATH={ROOT / 'e2e/programs'}"]
+    return map(json.loads, node.run("env", *paths, "python3", "-c", first).splitlines())
+
+
 def test_u32_an_uninstall_waits_for_share_pods_and_leaves_nothing(api, ns, node, release):
     install(release)
     ns.share("s", memory="2Gi")
@@ -43,6 +51,7 @@ def test_u32_an_uninstall_waits_for_share_pods_and_leaves_nothing(api, ns, node,
     pod.delete()
     release.helm("uninstall")
     assert mps_processes() == []
+    assert [seen["mps"] for seen in two_plain_processes(node)] == [False, False]
     wait_for(lambda: leftovers(release) == [], "the release's objects to go")
     assert "gpushare.dev/keeper" not in node.get()["metadata"]["labels"]
     assert "finalizers" not in ns.get("GpuShare", "s")["metadata"]

@@ -105,8 +105,7 @@ def test_u07_pods_created_at_once_get_their_own_size_and_card(ns, node):
             assert {pod.report()["limit"] for pod in pods} == {f"0={sizes[share] * 1024}M"}
             [uuid] = {gpu_of(pod) for pod in pods}
             status_of(ns, share, uuid, *(pod.name for pod in pods))
-        ns.api.delete("Pod", None, ns.name)
-        wait_for(lambda: not ns.list("Pod"), "the round's pods to go")
+        ns.clear()
 
 
 def test_spread_pods_each_reach_their_own_card_and_no_other(ns):

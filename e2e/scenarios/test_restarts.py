@@ -1,17 +1,14 @@
 """The kubelet, our own parts and the chart restart under running pods, and a node comes back from a reboot."""
 
 import fcntl
-import json
 from pathlib import Path
 
 import pytest
 
 from harness import condition, deployment, stays, wait_for
-from harness.tenants import assert_unharmed, pids, server, serving, wait_node_reason
+from harness.tenants import assert_unharmed, pids, server, serving, wait_node_reason, wait_registered_again
 
 pytestmark = pytest.mark.cluster(exclusive=True, slow=True)
-
-PLUGINS = Path("/var/lib/kubelet/device-plugins")
 
 
 @pytest.fixture
@@ -22,23 +19,10 @@ def two(ns):
     return pods
 
 
-def sockets():
-    return set(PLUGINS.glob("gpushare-*.sock"))
-
-
-def registered_devices():
-    checkpoint = json.loads((PLUGINS / "kubelet_internal_checkpoint").read_text())
-    return {resource: sorted(ids) for resource, ids in checkpoint["Data"]["RegisteredDevices"].items()}
-
-
 def test_u29_five_restarts_of_the_kubelet_go_unnoticed(two, ns, node):
-    devices = registered_devices()
     for _ in range(5):
-        old = sockets()
-        node.restart_kubelet()
-        wait_for(lambda old=old: len(sockets() - old) == 3, "the plugin to serve again")
-        wait_node_reason(node, "Serving")
-    wait_for(lambda: registered_devices() == devices and node.allocatable() == 15, "the same devices")
+        wait_registered_again(node, node.restart_kubelet)
+    assert node.allocatable() == 15
     assert server(ns, "third", "four").report()["mps"] is True
     assert_unharmed(*two)
 

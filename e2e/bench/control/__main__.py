@@ -7,9 +7,10 @@ import traceback
 from harness import Api, Namespace
 from results import Results, arguments
 
-from . import admission, memory, scale, start
+from . import admission, memory, recovery, room, scale, start
 
-PARTS = {"start": start.measure, "admission": admission.measure, "memory": memory.measure, "scale": scale.measure}
+# `scale` comes last, since its pods and nodes stay.
+PARTS = {part.__name__.rpartition(".")[2]: part.measure for part in (start, room, admission, memory, recovery, scale)}
 
 
 def main() -> int:

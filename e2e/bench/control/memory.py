@@ -22,5 +22,5 @@ def measure(ns: Namespace) -> tuple[Object, list[Target]]:
         pod.wait_ready()
     sidecar, plugin = peak_mib("gpushare-sidecar", "run"), peak_mib("gpushare-plugin", "run")
     facts = {"gpus": gpus, "sidecar_mib": sidecar, "plugin_mib": plugin, "keeper_mib": peak_mib("gpushare-keeper")}
-    ns.api.delete("Pod", None, ns.name, grace=0)
+    ns.clear()
     return facts, [Target("sidecar, MiB", sidecar, most=4), Target(f"plugin with {gpus} GPUs, MiB", plugin, most=40)]

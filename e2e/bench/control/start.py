@@ -17,7 +17,7 @@ def _seconds(stamp: str) -> float:
     return datetime.fromisoformat(re.sub(r"(\.\d{6})\d*", r"\1", stamp).replace("Z", "+00:00")).timestamp()
 
 
-def _first_line(pod: Pod) -> float:
+def first_line(pod: Pod) -> float:
     """From the log's file: the API has no log until the kubelet has noticed the container."""
 
     def stamp() -> list[str]:
@@ -27,7 +27,7 @@ def _first_line(pod: Pod) -> float:
     return _seconds(wait_for(stamp, f"the first line of {pod}")[0])
 
 
-def _stages(pod: Pod, created: float, admitted: float, first_line: float) -> dict[str, float]:
+def _stages(pod: Pod, created: float, admitted: float, started: float) -> dict[str, float]:
     """How long each step took, by containerd's log."""
     log = Path("/var/log/containerd.log").read_text()
 
@@ -50,7 +50,7 @@ def _stages(pod: Pod, created: float, admitted: float, first_line: float) -> dic
         sidecar = logged(rf"within sandbox \W+{sandbox[2]}.*Name:gpushare,.*returns container id \W+(\w+)")[2]
         ends["sidecar"] = _seconds(logged(rf"StartContainer for \W+{sidecar}\W+ returns")[1])
         ends["its hook, and the kubelet's next look"] = creating("main")
-    ends["container"] = first_line
+    ends["container"] = started
     return {stage: end - began for (stage, end), began in zip(ends.items(), [created, *ends.values()], strict=False)}
 
 
@@ -60,9 +60,9 @@ def _start(ns: Namespace, name: str, phase: float, **options: object) -> dict[st
     created = time.time()
     pod = ns.pod(name, "", False, main={"command": COMMAND}, automountServiceAccountToken=True, **options)
     admitted = time.time()
-    first_line = _first_line(pod)
+    started = first_line(pod)
     ns.delete("Pod", name)
-    return {"total": first_line - created, **_stages(pod, created, admitted, first_line)}
+    return {"total": started - created, **_stages(pod, created, admitted, started)}
 
 
 def measure(ns: Namespace) -> tuple[Object, list[Target]]:

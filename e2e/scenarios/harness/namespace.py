@@ -36,6 +36,11 @@ class Namespace:
     def delete(self, kind: str, name: str) -> None:
         self.api.delete(kind, name, self.name)
 
+    def clear(self) -> None:
+        """Deletes every pod, and waits until they have gone."""
+        self.api.delete("Pod", None, self.name)
+        wait_for(lambda: not self.list("Pod"), f"the pods of {self.name} to go")
+
     def kubectl(self, *arguments: object, input: str = "", fails: bool = False) -> str:
         return kubectl(*arguments[:1], f"--namespace={self.name}", *arguments[1:], input=input, fails=fails)
 

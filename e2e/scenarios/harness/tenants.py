@@ -1,5 +1,7 @@
 """Pods that serve checked GPU requests, and what the node says of them."""
 
+import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,9 @@ from .node import Node
 from .pods import Pod
 from .tools import run
 from .waiting import wait_for
+
+
+PLUGINS = Path("/var/lib/kubelet/device-plugins")
 
 
 def serving(*flags: str) -> str:
@@ -50,6 +55,23 @@ def wait_node_reason(node: Node, reason: str, kind: str = "Ready") -> str:
     """Waits until the GpuNode's condition has that reason, and returns its message."""
     found = wait_for(lambda: (now := condition(node.gpu_node(), kind))["reason"] == reason and now, f"{kind}: {reason}")
     return str(found["message"])
+
+
+def wait_registered_again(node: Node, disturb: Callable[[], None]) -> None:
+    """Waits until the plugin has new sockets, and the kubelet has from them the devices that it had before."""
+
+    def sockets() -> set[Path]:
+        return set(PLUGINS.glob("gpushare-*.sock"))
+
+    def devices() -> tuple[dict[str, list[str]], int]:
+        checkpoint = json.loads((PLUGINS / "kubelet_internal_checkpoint").read_text())
+        return {name: sorted(ids) for name, ids in checkpoint["Data"]["RegisteredDevices"].items()}, node.allocatable()
+
+    old_sockets, old_devices = sockets(), devices()
+    disturb()
+    wait_for(lambda: len(sockets() - old_sockets) == 3, "the plugin to serve again")
+    wait_node_reason(node, "Serving")
+    wait_for(lambda: devices() == old_devices, "the same devices")
 
 
 def pids(program: str) -> list[int]:
