@@ -40,7 +40,8 @@ pub fn wait_until_offered(node: &str) -> Result<()> {
         let listed: Value = serde_json::from_str(
             &kubectl().args(["get", "nodes,deployments,daemonsets", NAMESPACE, "-ojson"]).read()?,
         )?;
-        std::thread::sleep(std::time::Duration::from_millis(200));
+        // Each call of kubectl takes a tenth of a second of CPU from the pods that it waits for.
+        std::thread::sleep(std::time::Duration::from_millis(700));
         for object in listed["items"].as_array().into_iter().flatten() {
             let (name, status) = (&object["metadata"]["name"], &object["status"]);
             let offers = |resource| status["allocatable"][resource].as_str().is_some_and(|amount| amount != "0");
