@@ -10,7 +10,7 @@ from results import Results, arguments
 from . import admission, memory, recovery, room, scale, start
 
 # `scale` comes last, since its pods and nodes stay.
-PARTS = {part.__name__.rpartition(".")[2]: part.measure for part in (start, room, admission, memory, recovery, scale)}
+PARTS = {part.__name__.rpartition(".")[2]: part.measure for part in (admission, start, room, memory, recovery, scale)}
 
 
 def main() -> int:

@@ -5,11 +5,12 @@ import http.client
 import json
 import ssl
 import time
+from collections.abc import Callable
 
 from harness import Namespace, Object, Release
 from results import Target, percentile
 
-PER_SECOND, SECONDS = 200, 10
+PER_SECOND, SECONDS = 200, 20
 
 
 def _connect(release: Release) -> tuple[http.client.HTTPSConnection, str]:
@@ -40,6 +41,17 @@ def _review(ns: Namespace) -> bytes:
     return json.dumps({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request}).encode()
 
 
+def _timed(call: Callable[[], bool]) -> Object:
+    waits, began = [], time.monotonic()
+    for number in range(PER_SECOND * SECONDS):
+        # Counted from when it was due, so that a slow answer also counts against those that queue behind it.
+        due = began + number / PER_SECOND
+        time.sleep(max(0, due - time.monotonic()))
+        assert call()
+        waits.append(1000 * (time.monotonic() - due))
+    return {f"p{percent}_ms": percentile(waits, percent) for percent in (50, 99, 100)}
+
+
 def measure(ns: Namespace) -> tuple[Object, list[Target]]:
     ns.share("small", memory="1Gi")
     (connection, path), review = _connect(Release(ns.api)), _review(ns)
@@ -50,12 +62,6 @@ def measure(ns: Namespace) -> tuple[Object, list[Target]]:
 
     first = ask()
     assert b"gpushare-sidecar" in base64.b64decode(json.loads(first)["response"]["patch"])
-    waits, began = [], time.monotonic()
-    for number in range(PER_SECOND * SECONDS):
-        # Counted from when it was due, so that a slow answer also counts against those that queue behind it.
-        due = began + number / PER_SECOND
-        time.sleep(max(0, due - time.monotonic()))
-        assert ask() == first
-        waits.append(1000 * (time.monotonic() - due))
-    facts = {f"p{percent}_ms": percentile(waits, percent) for percent in (50, 99, 100)}
-    return facts, [Target(f"admission at {PER_SECOND} a second, p99 in ms", facts["p99_ms"], most=5)]
+    # The first row shows how late this machine wakes a caller that asks nothing.
+    facts = {"no request": _timed(lambda: True), "webhook": _timed(lambda: ask() == first)}
+    return facts, [Target(f"admission at {PER_SECOND} a second, p99 in ms", facts["webhook"]["p99_ms"], most=5)]

@@ -1,5 +1,6 @@
 """From creating a pod to its first line, and where that time goes. Plain and share pods take turns."""
 
+import random
 import re
 import time
 from datetime import datetime
@@ -9,7 +10,7 @@ from statistics import mean
 from harness import Namespace, Object, Pod, container, wait_for
 from results import Target
 
-ROUNDS = 12
+ROUNDS = 30
 COMMAND = ["sh", "-c", "trap exit TERM; echo started; sleep 600 & wait"]
 
 
@@ -54,11 +55,11 @@ def _stages(pod: Pod, created: float, admitted: float, started: float) -> dict[s
     return {stage: end - began for (stage, end), began in zip(ends.items(), [created, *ends.values()], strict=False)}
 
 
-def _start(ns: Namespace, name: str, phase: float, **options: object) -> dict[str, float]:
-    # The kubelet looks at its containers once a second, so the starts are spread evenly over a second.
-    time.sleep((phase - time.time()) % 1)
+def _start(ns: Namespace, name: str, pause: float, **options: object) -> dict[str, float]:
+    time.sleep(pause)
     created = time.time()
-    pod = ns.pod(name, "", False, main={"command": COMMAND}, automountServiceAccountToken=True, **options)
+    main = {"command": COMMAND, "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}}}
+    pod = ns.pod(name, "", False, main=main, automountServiceAccountToken=True, **options)
     admitted = time.time()
     started = first_line(pod)
     ns.delete("Pod", name)
@@ -75,13 +76,16 @@ def measure(ns: Namespace) -> tuple[Object, list[Target]]:
         "any sidecar": {"initContainers": [container() | other]},
     }
     starts: dict[str, list[dict[str, float]]] = {kind: [] for kind in kinds}
+    # The kubelet looks at its containers about once a second, and evenly spaced starts fall into step with it.
+    pauses = random.Random(1)
     for number in range(-1, ROUNDS):
         for kind, options in kinds.items():
-            stages = _start(ns, f"{kind.split()[-1]}-{number + 1}", number / ROUNDS, **options)
+            stages = _start(ns, f"{kind.split()[-1]}-{number + 1}", 0.5 + pauses.random(), **options)
             starts[kind] += [stages] if number >= 0 else []
     facts: Object = {
         kind: {
             "mean_ms": {stage: round(1000 * mean(start[stage] for start in each)) for stage in each[0]},
+            "least_ms": {stage: round(1000 * min(start[stage] for start in each)) for stage in each[0]},
             "total_ms_each": [round(1000 * start["total"]) for start in each],
         }
         for kind, each in starts.items()

@@ -13,8 +13,8 @@ from .pods import Pod
 from .tools import run
 from .waiting import wait_for
 
-
 PLUGINS = Path("/var/lib/kubelet/device-plugins")
+CHECKPOINT = PLUGINS / "kubelet_internal_checkpoint"
 
 
 def serving(*flags: str) -> str:
@@ -30,7 +30,8 @@ def server(ns: Namespace, name: str, share: str, *flags: str, **options: Any) ->
 def assert_unharmed(*pods: Pod) -> None:
     """Each serves more requests from now on, and has never failed one or been restarted."""
     __tracebackhide__ = True
-    counts = [len(pod.reports()) for pod in pods]
+    # A kubelet that has just restarted has no logs until it has heard of its pods.
+    counts = wait_for(lambda: [len(pod.reports()) for pod in pods], "the pods' logs")
     for pod, count in zip(pods, counts, strict=True):
         pod.report(count + 1)
         assert [report for report in pod.reports() if "failed" in report] == []
@@ -64,14 +65,14 @@ def wait_registered_again(node: Node, disturb: Callable[[], None]) -> None:
         return set(PLUGINS.glob("gpushare-*.sock"))
 
     def devices() -> tuple[dict[str, list[str]], int]:
-        checkpoint = json.loads((PLUGINS / "kubelet_internal_checkpoint").read_text())
+        checkpoint = json.loads(CHECKPOINT.read_text())
         return {name: sorted(ids) for name, ids in checkpoint["Data"]["RegisteredDevices"].items()}, node.allocatable()
 
-    old_sockets, old_devices = sockets(), devices()
+    old_sockets, old_devices, written = sockets(), devices(), CHECKPOINT.stat().st_mtime
     disturb()
     wait_for(lambda: len(sockets() - old_sockets) == 3, "the plugin to serve again")
     wait_node_reason(node, "Serving")
-    wait_for(lambda: devices() == old_devices, "the same devices")
+    wait_for(lambda: CHECKPOINT.stat().st_mtime > written and devices() == old_devices, "the same devices")
 
 
 def pids(program: str) -> list[int]:
