@@ -54,14 +54,17 @@ fn cluster(nodes: usize) -> Cluster {
     Cluster { ledger, nodes, some_pod }
 }
 
-fn median(mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
-    let time = |_| {
-        let started = Instant::now();
-        work().map(|()| started.elapsed())
-    };
-    let mut times = (0..ROUNDS).map(time).collect::<Result<Vec<_>>>()?;
-    times.sort();
-    Ok(times[ROUNDS / 2])
+/// The two take turns, so that both meet the same machine, and neither finds its ledger still in the processor's cache.
+fn medians(mut works: [impl FnMut() -> Result<()>; 2]) -> Result<[Duration; 2]> {
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..ROUNDS {
+        for (work, times) in works.iter_mut().zip(&mut times) {
+            let started = Instant::now();
+            work()?;
+            times.push(started.elapsed());
+        }
+    }
+    Ok(times.map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1))
 }
 
 /// A hundred workloads of high priority that no node has room for, and the time for one look at them all.
@@ -81,9 +84,9 @@ fn queue(cluster: &mut Cluster) -> Result<(Waiting, Duration)> {
     Ok((waiting, started.elapsed()))
 }
 
-fn answering(cluster: &Cluster, mut waiting: Waiting, pod: &Pod) -> Result<Duration> {
+fn answering(cluster: &Cluster, mut waiting: Waiting, pod: &Pod) -> Result<impl FnMut() -> Result<()>> {
     let request = serde_json::to_vec(&Question { pod: pod.clone(), node_names: cluster.nodes.clone() })?;
-    median(|| {
+    Ok(move || {
         let filtered = verbs::filter(&cluster.ledger, &mut waiting, serde_json::from_slice(&request)?, Instant::now());
         ensure!(filtered.node_names.len() == cluster.nodes.len(), "a node with room was refused");
         let scores = verbs::prioritize(&cluster.ledger, serde_json::from_slice(&request)?);
@@ -92,13 +95,13 @@ fn answering(cluster: &Cluster, mut waiting: Waiting, pod: &Pod) -> Result<Durat
     })
 }
 
-fn changing(cluster: &mut Cluster) -> Result<Duration> {
+fn changing(cluster: &mut Cluster) -> impl FnMut() -> Result<()> {
     let key = Key::of(&cluster.some_pod.metadata);
-    median(|| {
+    move || {
         cluster.ledger.set_pod(&key, None);
         cluster.ledger.set_pod(&key, Some(&cluster.some_pod));
         Ok(())
-    })
+    }
 }
 
 fn main() -> Result<()> {
@@ -107,7 +110,7 @@ fn main() -> Result<()> {
     let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap_or_default().trim();
     println!("Resident with 1,000 nodes and {} pods: {resident}", small.ledger.guests().count());
     let mut large = cluster(10_000);
-    let row = |work: &str, small: Duration, large: Duration| {
+    let row = |work: &str, [small, large]: [Duration; 2]| {
         let growth = large.div_duration_f64(small);
         println!("{work:<40}{small:>14.2?}{large:>14.2?}{growth:>8.1}");
         growth
@@ -115,18 +118,18 @@ fn main() -> Result<()> {
     println!("{:<40}{:>14}{:>14}{:>8}", "Median, with 8 GPUs a node", "1,000 nodes", "10,000 nodes", "ratio");
     let mut met = true;
     let ((few, small_look), (many, large_look)) = (queue(&mut small)?, queue(&mut large)?);
-    row("a look at 100 waiting workloads (once)", small_look, large_look);
+    row("a look at 100 waiting workloads (once)", [small_look, large_look]);
     for (name, fields, (few, many)) in [
         ("Pack", json!({}), Default::default()),
         ("Spread, gpuModels", json!({"placement": "Spread", "gpuModels": ["A100", "H100"]}), Default::default()),
         ("behind 100 waiting", json!({}), (few, many)),
     ] {
         let pod = join(pod("new", &[(MEMORY_RESOURCE, 8)]), "share-10", fields);
-        let time = answering(&small, few, &pod)?;
-        let growth = row(&format!("filter + prioritize: {name}"), time, answering(&large, many, &pod)?);
-        met &= time <= TARGET && growth <= MOST_GROWTH;
+        let times = medians([answering(&small, few, &pod)?, answering(&large, many, &pod)?])?;
+        let growth = row(&format!("filter + prioritize: {name}"), times);
+        met &= times[0] <= TARGET && growth <= MOST_GROWTH;
     }
-    met &= row("a pod leaves and comes", changing(&mut small)?, changing(&mut large)?) <= 3.0;
+    met &= row("a pod leaves and comes", medians([changing(&mut small), changing(&mut large)])?) <= 3.0;
     ensure!(met, "a target was missed: {TARGET:?} for 1,000 nodes, a ratio of {MOST_GROWTH}, and 3 for a pod's change");
     Ok(())
 }

@@ -21,6 +21,8 @@ use super::{
 
 /// Changes are gathered for this long. By then the scheduler has often filled a free seat unasked.
 const PAUSE: Duration = Duration::from_millis(100);
+/// A look holds up the scheduler's questions, so after a long one the pause is this many times as long as it was.
+const PAUSE_PER_LOOK: u32 = 4;
 const TICK: Duration = Duration::from_secs(1);
 const STEP_LIMIT: Duration = Duration::from_secs(10);
 
@@ -29,12 +31,14 @@ pub async fn attend(client: &Client, desk: &Desk, metrics: &Metrics) {
     let recorder = Recorder::new(client.clone(), "gpushare".into());
     desk.until(State::is_synced).await;
     loop {
+        let began = Instant::now();
         let (steps, revision, has_timers) = desk.write(|state| {
             state.stirred = false;
             let steps = state.waiting.steps(&mut state.ledger, &state.budgets, Instant::now());
             metrics.waiting_pods.set(state.waiting.count() as i64);
             (steps, state.ledger.revision(), state.waiting.has_timers())
         });
+        let pause = PAUSE.max(began.elapsed() * PAUSE_PER_LOOK);
         if steps.is_empty() {
             let change = desk.until(|state| state.stirred || state.ledger.revision() != revision);
             let _ = timeout(if has_timers { TICK } else { Duration::MAX }, change).await;
@@ -62,7 +66,7 @@ pub async fn attend(client: &Client, desk: &Desk, metrics: &Metrics) {
                 Err(_) => warn!("the API server is slow to attend to a waiting pod; trying again"),
             }
         }
-        sleep(PAUSE).await;
+        sleep(pause).await;
     }
 }
 

@@ -65,12 +65,13 @@ struct Hold {
 impl Report {
     pub fn of(node: &GpuNode) -> Self {
         let Some(status) = &node.status else { return Self::default() };
+        let mut models: HashMap<&str, Arc<str>> = HashMap::new();
         let gpus = status.gpus.iter().map(|gpu| {
             let holds =
                 gpu.tenants.iter().map(|t| Hold { uid: t.pod_uid.clone(), gib: t.limit_gib, processes: t.processes });
             ReportedGpu {
                 uuid: gpu.uuid.as_str().into(),
-                model: words(&gpu.model).into(),
+                model: models.entry(&gpu.model).or_insert_with(|| words(&gpu.model).into()).clone(),
                 shareable: gpu.shareable_gib,
                 healthy: gpu.health == Health::Healthy,
                 contexts: gpu.max_contexts.into(),

@@ -1,6 +1,10 @@
 //! What a pod needs of a node's GPUs, and the little else that placement keeps of it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
 use gpushare_api::{
     names::{MEMORY_RESOURCE, NOMINATED_NODE_ANNOTATION, SIDECAR_RESOURCE, WHOLE_RESOURCE},
@@ -18,6 +22,8 @@ pub struct Claim {
     pub namespace: String,
     /// As `namespace/name`.
     pub share: Option<Arc<str>>,
+    /// One bit, the same for all pods of the share.
+    pub share_bit: u64,
     /// The GiB of each share container. They all go on one GPU.
     pub sizes: Vec<u32>,
     /// The sum of `sizes`.
@@ -42,8 +48,10 @@ impl Claim {
         let settings = share.as_ref().map(|share| &share.spec);
         let placement = settings.and_then(|settings| settings.placement);
         let spec = pod.spec.as_ref();
+        let name: Option<Arc<str>> = share.as_ref().map(|share| format!("{namespace}/{}", share.name).into());
         Self {
-            share: share.as_ref().map(|share| format!("{namespace}/{}", share.name).into()),
+            share_bit: 1 << (BuildHasherDefault::<DefaultHasher>::default().hash_one(&name) % 64),
+            share: name,
             namespace,
             gib: sizes.iter().fold(0, |sum, gib| sum.saturating_add(*gib)),
             sizes,

@@ -33,13 +33,15 @@ pub struct Seat {
 #[derive(Clone, Debug, Default)]
 pub struct Card {
     pub uuid: Arc<str>,
-    /// As [`super::claim::words`] gives it.
+    /// As [`super::claim::words`] gives it. Cards of one model share it, so that it is matched once.
     pub model: Arc<str>,
     pub shareable: u32,
     pub healthy: bool,
     /// How pods that are gone still hold it, by the plugin's last word. It changes mode only once they have let go.
     pub lingering: Mode,
     pub seats: Vec<Seat>,
+    /// The seated pods' [`Claim::share_bit`]s. Reading the pods themselves is most of the cost of a search.
+    pub share_bits: u64,
     pub free: i64,
     pub contexts_left: i64,
     pub held_whole: bool,
@@ -54,6 +56,7 @@ impl Card {
         self.free -= i64::from(seat.gib.unwrap_or(0));
         self.contexts_left -= i64::from(seat.contexts);
         self.held_whole |= seat.gib.is_none();
+        self.share_bits |= seat.guest.claim.share_bit;
         if seat.gib.is_some() && seat.guest.claim.isolated {
             self.kept = true;
             self.keeper.get_or_insert_with(|| seat.guest.clone());
@@ -68,6 +71,7 @@ impl Card {
             model: self.model.clone(),
             lingering: Mode::Free,
             seats: Vec::new(),
+            share_bits: 0,
             free: self.shareable.into(),
             contexts_left: self.contexts_left + self.seats.iter().map(|seat| i64::from(seat.contexts)).sum::<i64>(),
             held_whole: false,
@@ -84,10 +88,13 @@ impl Card {
     }
 
     pub fn takes_share(&self, wish: Wish) -> Result<(), Refusal> {
+        if wish.claim.accepts(&self.model) { self.has_seat(wish) } else { Err(Refusal::WrongModel) }
+    }
+
+    fn has_seat(&self, wish: Wish) -> Result<(), Refusal> {
         let claim = wish.claim;
         let require = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
         let full = |refusal| if wish.anchors.is_some() { Refusal::ShareGpuFull } else { refusal };
-        require(claim.accepts(&self.model), Refusal::WrongModel)?;
         require(self.shareable >= claim.gib, Refusal::TooSmall)?;
         require(wish.anchors.is_none_or(|anchors| anchors.contains_key(&self.uuid)), Refusal::ShareIsElsewhere)?;
         require(self.healthy, Refusal::Unhealthy)?;
@@ -104,6 +111,9 @@ impl Card {
     }
 
     fn siblings(&self, claim: &Claim) -> usize {
+        if self.share_bits & claim.share_bit == 0 {
+            return 0;
+        }
         self.seats.iter().filter(|seat| claim.share.is_some() && seat.guest.claim.share == claim.share).count()
     }
 
@@ -192,8 +202,13 @@ impl Room {
         }
         let siblings = if claim.spread { self.cards.iter().map(|card| card.siblings(claim)).sum() } else { 0 };
         let mut nearest = Refusal::WrongModel;
-        for (index, card) in self.cards.iter().enumerate().filter(|(index, _)| !fit.whole.contains(index)) {
-            match card.takes_share(wish).map(|()| card.rank(claim, siblings)) {
+        let accepted = self.cards.chunk_by(|a, b| Arc::ptr_eq(&a.model, &b.model)).flat_map(|alike| {
+            let accepts = claim.accepts(&alike[0].model);
+            alike.iter().map(move |card| accepts.then_some(card))
+        });
+        for (index, card) in accepted.enumerate() {
+            let Some(card) = card.filter(|_| !fit.whole.contains(&index)) else { continue };
+            match card.has_seat(wish).map(|()| card.rank(claim, siblings)) {
                 Ok(rank) if fit.shared.is_none() || rank < fit.rank => (fit.shared, fit.rank) = (Some(index), rank),
                 Ok(_) => {}
                 Err(refusal) => nearest = nearest.max(refusal),
