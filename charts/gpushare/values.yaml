@@ -46,6 +46,7 @@ workloads:
 # The container that admission adds to each share pod.
 sidecar:
   # In a Guaranteed pod the requests are raised to the limits, and in a BestEffort pod both are left out.
+  # A pod that has no CPU limit gets none. For one that has, a higher limit here makes its start quicker.
   resources:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {cpu: 100m, memory: 64Mi}

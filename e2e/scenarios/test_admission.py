@@ -118,7 +118,8 @@ def test_every_qos_class_is_kept(ns):
     burstable = {"resources": {"requests": {"cpu": "100m"}}}
     budget = {"limits": {"cpu": "50m", "memory": "32Mi"}}
     assert qos(ns)[0] == "BestEffort"
-    assert qos(ns, main=burstable)[0] == "Burstable"
+    found, sidecar = qos(ns, main=burstable)
+    assert (found, sidecar["limits"]) == ("Burstable", {"memory": "64Mi", "gpushare.dev/sidecar": "1"})
     assert qos(ns, resources=budget)[0] == "Guaranteed"
 
     ns.create(limit_range(default={"cpu": "1", "memory": "1Gi"}, maxLimitRequestRatio={"cpu": "2", "memory": "3"}))

@@ -37,6 +37,7 @@ pub fn fit(
 ) -> Vec<(&'static str, &'static str, String)> {
     let bounds: Vec<_> = limits.iter().filter(|item| item.type_ == "Container").collect();
     let containers = spec.init_containers.iter().flatten().chain(&spec.containers);
+    let has_cpu_limit = containers.clone().all(|c| Amounts::of(c.resources.as_ref(), "cpu").limit > 0);
     let own: Vec<_> = containers.flat_map(|c| COMPUTE.map(|name| Amounts::of(c.resources.as_ref(), name))).collect();
     let has_budget = COMPUTE.iter().any(|name| !Amounts::of(spec.resources.as_ref(), name).is_none());
     let is_best_effort = own.iter().all(|amounts| amounts.is_none());
@@ -56,7 +57,12 @@ pub fn fit(
             amounts.request = amounts.limit;
         }
         let Amounts { request, limit } = within(&bounds, resource, amounts);
-        entries.extend([("requests", resource, spell(request)), ("limits", resource, spell(limit))]);
+        entries.push(("requests", resource, spell(request)));
+        // The runtime starts the sidecar and its hook within its CPU limit, and 100m delays the pod by most of a second.
+        // No quota can demand one of a pod that lacks one itself.
+        if resource != "cpu" || has_cpu_limit || !bounds.is_empty() {
+            entries.push(("limits", resource, spell(limit)));
+        }
     }
     entries
 }

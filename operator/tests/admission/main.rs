@@ -62,6 +62,23 @@ fn each_fixture_gets_its_patch() {
 }
 
 #[test]
+fn the_sidecar_has_a_cpu_limit_only_where_a_quota_or_a_range_could_demand_one() {
+    let cpu_limit = |limits: [Value; 2], ranges: Value| {
+        let [first, second] = limits.map(|limits| json!({"requests": {"cpu": "500m"}, "limits": limits}));
+        let containers = json!([{"name": "a", "resources": first}, {"name": "b", "resources": second}]);
+        let pod =
+            from(json!({"metadata": {"labels": {"gpushare.dev/share": "s"}}, "spec": {"containers": containers}}));
+        let share = from(json!({"memory": "2Gi", "containers": ["a"]}));
+        let patch = json!(admit(&pod, &surroundings(Some(share), from(ranges)), &settings()).unwrap().patch);
+        let added = patch.as_array().unwrap().iter().find(|edit| edit["path"] == "/spec/initContainers").unwrap();
+        added["value"][0]["resources"]["limits"]["cpu"].clone()
+    };
+    assert_eq!(cpu_limit([json!({"cpu": "1"}), json!({"cpu": "1"})], json!([])), "100m");
+    assert_eq!(cpu_limit([json!({"cpu": "1"}), json!({})], json!([])), Value::Null);
+    assert_eq!(cpu_limit([json!({}), json!({})], json!([{"type": "Container", "max": {"cpu": "2"}}])), "100m");
+}
+
+#[test]
 fn a_refusal_quotes_the_pods_text_so_that_it_cannot_drive_a_terminal() {
     let pod = from(json!({"metadata": {"labels": {"gpushare.dev/share": "a\u{1b}[2J\nb"}}}));
     let message = admit(&pod, &Surroundings::default(), &settings()).unwrap_err().to_string();
