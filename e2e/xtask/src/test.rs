@@ -85,8 +85,7 @@ fn suites(workspace: &Workspace, parts: &Parts, python: &Path, options: &Options
         cluster.command.splice(..0, ["env".into(), prometheus.clone()]);
         (group.name(), Suite::Cluster(cluster))
     });
-    let mut suites: Vec<_> = clusters.collect();
-
+    let mut suites = Vec::new();
     if selects(&options.filters, "rust") {
         progress("Building the Rust tests");
         workspace.cargo().args(["test", "--workspace", "--no-run"]).show()?;
@@ -110,6 +109,8 @@ fn suites(workspace: &Workspace, parts: &Parts, python: &Path, options: &Options
             suites.push((name.into(), Suite::Command(pytest)));
         }
     }
+    // The shortest clusters are last, so that all jobs end together.
+    suites.extend(clusters);
     Ok(suites)
 }
 
