@@ -1,6 +1,7 @@
 """Installs conda-forge packages: install_conda.py FOLDER FINAL_PREFIX SPEC..."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -21,3 +22,5 @@ async def install(folder: Path, final_prefix: str, specs: list[str]) -> None:
 
 
 asyncio.run(install(Path(sys.argv[1]), sys.argv[2], sys.argv[3:]))
+# rattler's threads can crash an interpreter that shuts down in the usual way (pyo3-async-runtimes, issue 40).
+os._exit(0)
