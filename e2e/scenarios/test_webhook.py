@@ -73,16 +73,21 @@ def test_a_rolling_upgrade_fails_no_request_and_brings_the_new_settings(api, ns,
     kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass"}
     api.create({**kind, "metadata": {"name": "nvidia"}, "handler": "runc", "overhead": overhead})
     old = {pod.name for pod in release.pods(named="operator")}
+    values = {
+        "workloads": {"runtimeClassName": "nvidia"},
+        "sidecar": {"resources": {"limits": {"cpu": 0.2}}},
+        "defaults": {"computeLimitPercent": 33},
+    }
     with share_pods_are_admitted_throughout(ns):
-        release.upgrade(
-            {"workloads": {"runtimeClassName": "nvidia"}, "sidecar": {"resources": {"limits": {"cpu": 0.2}}}}
-        )
+        release.upgrade(values)
         wait_for(lambda: not old & {pod["metadata"]["name"] for pod in release.list("Pod")}, "the old replicas to go")
 
-    main = container(resources={"requests": {"cpu": "1m"}})
+    main = container(resources={"limits": {"cpu": "1m"}})
     spec = ns.pod("trial", share="s", dry_run=True, containers=[main]).spec
     assert (spec["runtimeClassName"], spec["overhead"]) == ("nvidia", overhead["podFixed"])
     assert spec["initContainers"][0]["resources"]["limits"]["cpu"] == "200m"
+    ns.share("doubtful", memory="1Gi")
+    assert "of 33 (the default in the chart), cuBLAS can give wrong results" in api.warnings[-1]
 
 
 def test_u26_without_the_webhook_only_gpu_pods_are_refused(api, ns, release):

@@ -14,11 +14,11 @@ spec:
       - {operations: [CREATE, UPDATE], apiGroups: [gpushare.dev], apiVersions: [v1alpha1], resources: [gpushares], scope: Namespaced}
   variables:
     - name: cap
-      expression: object.spec.?computeLimitPercent.orValue(100)
+      expression: object.spec.?computeLimitPercent.orValue({{ int .Values.defaults.computeLimitPercent }})
   validations:
     - expression: "![[14, 22], [28, 46], [52, 89]].exists(range, range[0] <= variables.cap && variables.cap <= range[1])"
       messageExpression: >-
-        'under a computeLimitPercent of ' + string(variables.cap) + ', cuBLAS can give wrong results with no error on an H100 or H200: use 12, 25, 50 or 100, or check the answers of your model'
+        'under a computeLimitPercent of ' + string(variables.cap) + (has(object.spec.computeLimitPercent) ? '' : ' (the default in the chart)') + ', cuBLAS can give wrong results with no error on an H100 or H200: use 12, 25, 50 or 100, or check the answers of your model'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
