@@ -6,7 +6,7 @@ import pytest
 
 from harness import ROOT, kubectl, run, wait_for
 
-pytestmark = pytest.mark.cluster(install=False, exclusive=True)
+pytestmark = pytest.mark.cluster(install=False, exclusive=True, slow=True)
 
 COMPUTE = "gpu = Gpu(); gpu.compute(); report(**gpu.identify()); idle()"
 KINDS = (

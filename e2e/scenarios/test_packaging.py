@@ -4,7 +4,7 @@ import pytest
 
 from harness import ROOT, helm, run, wait_for
 
-pytestmark = pytest.mark.cluster(install=False, exclusive=True)
+pytestmark = pytest.mark.cluster(install=False, exclusive=True, slow=True)
 
 REPOSITORY, TAG = "registry.test/team/gpushare", "shipped"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-# Files that need the same cluster share one up to this many tests; beyond it, a second cluster is quicker.
-TESTS_PER_CLUSTER = 12
+# The longest clusters start first. Being slow counts as this many more tests.
+SLOW = 10
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Needs:
     exclusive: bool = False
     """The file restarts or changes things, so no other file runs in its cluster."""
     slow: bool = False
-    """It takes far longer than its number of tests suggests, so it starts first."""
+    """It takes far longer than its number of tests suggests."""
 
     @classmethod
     def of(cls, item: pytest.Item) -> "_Needs":
@@ -40,12 +40,12 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     for (needs, _), tests in by_file.items():
         shared = not json.loads(needs)["exclusive"]
         for other_needs, others in groups:
-            if shared and other_needs == needs and len(others) + len(tests) <= TESTS_PER_CLUSTER:
+            if shared and other_needs == needs:
                 others += tests
                 break
         else:
             groups.append((needs, tests))
-    groups.sort(key=lambda group: (not json.loads(group[0])["slow"], -len(group[1])))
+    groups.sort(key=lambda group: len(group[1]) + SLOW * json.loads(group[0])["slow"], reverse=True)
     Path(plan).write_text(json.dumps([{**json.loads(needs), "tests": tests} for needs, tests in groups]))
 
 

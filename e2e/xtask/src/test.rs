@@ -42,7 +42,11 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     let began = Instant::now();
     cluster::check_machine()?;
     std::env::set_current_dir(&workspace.root)?;
-    let (parts, _keep) = Parts::gather(workspace, false)?;
+    let (parts, _keep) = thread::scope(|scope| {
+        // Only to have them by the time the build ends: a failure shows where they are needed.
+        scope.spawn(|| kit::prometheus(workspace).and_then(|_| kit::pythons(workspace, &kit::TESTED_PYTHONS)).ok());
+        Parts::gather(workspace, false)
+    })?;
     let tools = workspace.python_tools()?;
     let linted = selects(&options.filters, "lint");
     let mut failed = if linted { lint(workspace, &parts, &tools) } else { Vec::new() };
