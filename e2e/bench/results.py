@@ -53,14 +53,15 @@ class Results:
         self.facts: Object = {"cores": os.cpu_count()}
         self.targets: list[Target] = []
         self.failures: list[str] = []
+        self._left_out: list[str] = []
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
     def has_time_for(self, what: str) -> bool:
-        if self.elapsed() > self._within:
-            print(f"{what}: left out for lack of time")
-        return self.elapsed() <= self._within
+        if late := self.elapsed() > self._within:
+            self._left_out.append(what)
+        return not late
 
     def fail(self, what: str, why: str) -> None:
         self.failures.append(f"{what} failed: {why}")
@@ -70,11 +71,14 @@ class Results:
     def save(self) -> None:
         targets = [asdict(target) | {"met": target.met} for target in self.targets]
         draft = self._file.with_suffix(".part")
-        draft.write_text(json.dumps({"targets": targets, "failures": self.failures, **self.facts}, indent=1) + "\n")
+        outcome = {"targets": targets, "failures": self.failures, "left_out": self._left_out}
+        draft.write_text(json.dumps(outcome | self.facts, indent=1) + "\n")
         draft.replace(self._file)
 
     def finish(self) -> int:
         """The exit status."""
         self.save()
+        if self._left_out:
+            print(f"left out for lack of time, with their targets: {', '.join(dict.fromkeys(self._left_out))}")
         print(*self.targets, f"{len(self.failures)} parts failed; {self.elapsed():.0f} s; {self._file}", sep="\n")
         return int(bool(self.failures) or not all(target.met for target in self.targets))

@@ -55,10 +55,10 @@ def _stages(pod: Pod, created: float, admitted: float, started: float) -> dict[s
     return {stage: end - began for (stage, end), began in zip(ends.items(), [created, *ends.values()], strict=False)}
 
 
-def _start(ns: Namespace, name: str, pause: float, **options: object) -> dict[str, float]:
+def _start(ns: Namespace, name: str, pause: float, bound: str = "requests", **options: object) -> dict[str, float]:
     time.sleep(pause)
     created = time.time()
-    main = {"command": COMMAND, "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}}}
+    main = {"command": COMMAND, "resources": {bound: {"cpu": "100m", "memory": "64Mi"}}}
     pod = ns.pod(name, "", False, main=main, automountServiceAccountToken=True, **options)
     admitted = time.time()
     started = first_line(pod)
@@ -74,13 +74,15 @@ def measure(ns: Namespace) -> tuple[Object, list[Target]]:
         "plain": {},
         "share": {"share": "small"},
         "any sidecar": {"initContainers": [container() | other]},
+        "plain, with limits": {"bound": "limits"},
+        "share, with limits": {"bound": "limits", "share": "small"},
     }
     starts: dict[str, list[dict[str, float]]] = {kind: [] for kind in kinds}
     # The kubelet looks at its containers about once a second, and evenly spaced starts fall into step with it.
     pauses = random.Random(1)
     for number in range(-1, ROUNDS):
-        for kind, options in kinds.items():
-            stages = _start(ns, f"{kind.split()[-1]}-{number + 1}", 0.5 + pauses.random(), **options)
+        for index, (kind, options) in enumerate(kinds.items()):
+            stages = _start(ns, f"kind-{index}-{number + 1}", 0.5 + pauses.random(), **options)
             starts[kind] += [stages] if number >= 0 else []
     facts: Object = {
         kind: {

@@ -46,6 +46,9 @@ class Lane:
         else:
             self.output = self.network(self.input)
 
+    def is_done(self) -> bool:
+        return self.stream is None or bool(self.stream.query())
+
     def finish(self) -> None:
         if self.stream is not None:
             self.stream.synchronize()
@@ -76,6 +79,9 @@ def serve(lanes: list[Lane], start: float, end: float, period: float) -> list[Re
     while not requests or pending:
         for lane in lanes:
             if lane in pending:
+                # Waiting for one lane would leave the others idle.
+                if len(lanes) > 1 and not lane.is_done():
+                    continue
                 lane.finish()
                 requests.append((*pending.pop(lane), time.monotonic()))
                 due = due + period if period else requests[-1][2]

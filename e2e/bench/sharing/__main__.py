@@ -16,7 +16,7 @@ from .workers import Bench, WorkerFailed
 
 def measure(bench: Bench, rounds: list[plan.Round], results: Results, real: bool) -> None:
     rows = results.facts["rows"] = []
-    for round in rounds:
+    for number, round in enumerate(rounds):
         if not results.has_time_for(round.table):
             continue
         began = time.monotonic()
@@ -26,10 +26,10 @@ def measure(bench: Bench, rounds: list[plan.Round], results: Results, real: bool
             results.fail(round.table, str(failure))
             continue
         print(f"{round.table} took {time.monotonic() - began:.0f} s")
-        if wrong := {row["way"]: ", ".join(figures.wrongs(row)) for row in measured if figures.wrongs(row)}:
-            results.fail(round.table, "wrong answers\n" + "\n".join(wrong.values()))
+        if wrong := [line for row in measured if row["way"] not in round.doubted for line in figures.wrongs(row)]:
+            results.fail(round.table, "\n".join(["wrong answers", *dict.fromkeys(wrong)]))
         if real:
-            rows += measured
+            rows += [{"round": number, **row} for row in measured]
             print("\n".join(map(figures.describe, measured)))
             results.targets = list(figures.targets(rows))
         results.save()

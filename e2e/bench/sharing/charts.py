@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness import Object
 
+from .figures import wrongs
 from .plan import DEFAULT, NVIDIA, SLICING, STREAMS, TUNED
 
 SERIES = {
@@ -52,7 +53,7 @@ def bars(title: str, rows: list[Object]) -> str:
 
 def draw(facts: Object, folder: Path) -> None:
     for table, title in TITLES.items():
-        if rows := [row for row in facts["rows"] if row["table"] == table]:
+        if rows := [row for row in facts["rows"] if row["table"] == table and not wrongs(row)]:
             title = f"ResNet-50 inferences a second: {title.format(gpu=facts['gpu'])}"
             (folder / f"{table}.svg").write_text(bars(title, rows))
 

@@ -82,4 +82,4 @@ def describe(row: Object) -> str:
         f" p99 {shift['p99_ms']:.2f} ms, {shift['multiprocessors']} SMs"
         for shift in row["shifts"]
     )
-    return f"  {row['load']:15}{row['way']:26}{' |'.join(shifts)}{' WRONG' * bool(wrongs(row))}"
+    return f"  {row['load']:15}{row['way']:26}{' |'.join(shifts)}{''.join(f' WRONG: {line}' for line in wrongs(row))}"

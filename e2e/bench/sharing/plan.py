@@ -21,6 +21,8 @@ PLAIN = "plain"
 
 DEFAULT, TUNED, NVIDIA, SLICING, STREAMS = "default", "tuned", "NVIDIA's policy", "time-slicing", "one process"
 PERIOD = 0.003
+SOUND_CAPS = [6, 12, 25, 50, 100]
+"""Under most others cuBLAS gives wrong answers, so only the part `answers` tries those."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Round:
     trials: list[Trial]
     seconds: float = 0.25
     repeats: int = 3
+    doubted: tuple[str, ...] = ()
+    """The ways whose wrong answers are a finding, and no failure."""
 
     @property
     def crews(self) -> list[Crew]:
@@ -126,28 +130,36 @@ def latency() -> Round:
 
 def overhead(table: str, crew: Crew) -> Round:
     ways = {"pod": crew, PLAIN: replace(crew, share=PLAIN)}
-    return Round(table, at_loads(ways, [8, 1]), seconds=0.3, repeats=5)
+    return Round(table, at_loads(ways, [8, 1]), seconds=0.3, repeats=8)
 
 
-def caps(*percents: int) -> Round:
-    return Round("sweep", at_loads({f"cap {cap}": Crew(RESNET, 8).capped(cap) for cap in percents}, [8, 4, 2, 1]))
+def caps() -> Round:
+    return Round("caps", at_loads({f"cap {cap}": Crew(RESNET, 8).capped(cap) for cap in SOUND_CAPS[1:]}, [8, 4, 2, 1]))
+
+
+def alone() -> Round:
+    """Five processes of each kind, since their rates differ."""
+    crew = Crew(RESNET, 5)
+    return Round(
+        "alone", at_loads({DEFAULT: crew, "cap 100": crew.capped(100), SLICING: crew.sliced()}, [1]), repeats=5
+    )
 
 
 def answers() -> list[Round]:
     """A cap changes which kernels NVIDIA's libraries choose. Each is tried alone, outside any pod."""
     percents = [6, 10, 12, 15, 20, 25, 30, 33, 35, 40, 45, 50, 55, 60, 66, 70, 75, 80, 90, 100]
     works = {"resnet": RESNET, "batch 128": BULK, "encoder": Work("encoder"), "decoder": Work("decoder")}
-    return [
-        Round(
-            f"answers of {name}", at_loads({f"cap {p}": Crew(work, 1, PLAIN).capped(p) for p in percents}, [1]), 0.05, 1
-        )
-        for name, work in works.items()
-    ]
+    doubted = tuple(f"cap {cap}" for cap in percents if cap not in SOUND_CAPS)
+
+    def trials(work: Work) -> list[Trial]:
+        return at_loads({f"cap {cap}": Crew(work, 1, PLAIN).capped(cap) for cap in percents}, [1])
+
+    return [Round(f"answers of {name}", trials(work), 0.05, 1, doubted) for name, work in works.items()]
 
 
 def latency_sweep() -> Round:
     critical, bulk = Crew(RESNET, 1), Crew(BULK, 1)
-    settings = [(100, cap, True) for cap in (40, 45, 50, 55, 60, 75)] + [(100, 50, False), (50, 50, True)]
+    settings = [(100, cap, low) for cap in (25, 50, 100) for low in (False, True)]
     trials = [
         beside(f"cap {own}, bulk cap {cap}{' low' * low}", critical.capped(own), bulk.capped(cap, low))
         for own, cap, low in settings
@@ -156,24 +168,27 @@ def latency_sweep() -> Round:
 
 
 def other_settings() -> list[Round]:
-    """More connections leave room for fewer clients. The first round also shows that idle neighbours cost nothing."""
-    crew = Crew(RESNET, 8).capped(50)
+    """In two rounds, since more connections leave room for fewer clients."""
+    crew = Crew(RESNET, 8)
     rounds = [
-        {"cap 50, no idle workers": crew},
-        {"cap 50, low": Crew(RESNET, 8).capped(50, low=True), "cap 50, 1 connection": crew.having(**{CONNECTIONS: 1})},
-        {"cap 50, 4 connections": crew.having(**{CONNECTIONS: 4})},
+        {"low": crew.having(**{PRIORITY: 1}), "1 connection": crew.having(**{CONNECTIONS: 1})},
+        {"4 connections": crew.having(**{CONNECTIONS: 4})},
     ]
-    return [Round("sweep", at_loads(ways, [8, 1])) for ways in rounds]
+    return [Round("settings", at_loads({DEFAULT: crew} | ways, [8])) for ways in rounds]
 
 
 def tenants() -> list[Round]:
-    """Only NVIDIA's policy depends on the number of tenants; for the others, those who are idle stand for absent."""
+    """Only NVIDIA's policy depends on the number of tenants; for the others, those who are idle stand for absent.
+
+    The workers are too many for one round, so each round has the default's to compare with.
+    """
     crew, counts = Crew(RESNET, 16), [1, 2, 4, 8, 16]
     policy = [at_loads({NVIDIA: Crew(RESNET, count).nvidia(count)}, [count])[0] for count in counts]
     return [
-        Round("tenants", at_loads({DEFAULT: crew, STREAMS: one_process(RESNET, 16)}, counts) + policy[:3]),
-        Round("tenants", at_loads({SLICING: crew.sliced()}, counts) + policy[3:4]),
-        Round("tenants", policy[4:] + at_loads({TUNED: Crew(RESNET, 8, "tuned")}, counts[:4])),
+        Round("tenants", at_loads({DEFAULT: crew, STREAMS: one_process(RESNET, 16)}, counts) + policy[:4]),
+        Round("tenants", at_loads({DEFAULT: crew, SLICING: crew.sliced()}, counts)),
+        Round("tenants", at_loads({DEFAULT: crew}, [16]) + policy[4:]),
+        Round("tenants", at_loads({DEFAULT: crew, "cap 12": crew.capped(12)}, [16])),
     ]
 
 
@@ -183,11 +198,12 @@ def saturating() -> Round:
 
 
 PARTS = {
-    "throughput": [Round("resnet", at_loads(every_way(RESNET), [8, 1]), seconds=0.3, repeats=5)],
+    "throughput": [Round("resnet", at_loads(every_way(RESNET), [8, 1]), seconds=0.3, repeats=8)],
     "latency": [latency()],
     "overhead": [overhead("overhead", Crew(RESNET, 8))],
     "answers": answers(),
-    "caps": [caps(25, 33, 40), caps(20, 50, 60), caps(12, 75, 100)],
+    "caps": [caps()],
+    "alone": [alone()],
     "priorities": [latency_sweep()],
     "settings": other_settings(),
     "tenants": tenants(),
@@ -224,4 +240,4 @@ def rehearsal(round: Round) -> Round:
         return Shift(crew, min(shift.busy, crew.streams), shift.period * 100)
 
     trials = [replace(trial, shifts=tuple(map(shrink, trial.shifts))) for trial in round.trials]
-    return Round(round.table, trials, seconds=0.1, repeats=1)
+    return replace(round, trials=trials, seconds=0.1, repeats=1)

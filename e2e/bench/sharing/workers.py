@@ -5,13 +5,14 @@ import socket
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from itertools import cycle, islice
 
 from harness import Object
 from harness.waiting import DEADLINE
 
 from .figures import Window, summarise
 from .hosts import Address
-from .plan import MEMORY, PIPES, PLAIN, Crew, Round, Trial, Work, seats
+from .plan import MEMORY, PIPES, PLAIN, Crew, Round, Shift, Trial, Work, seats
 
 LEAD = 0.015
 """Seconds for a command to reach every worker."""
@@ -84,11 +85,11 @@ class Bench:
                 workers.close()
                 time.sleep(3)
                 crews = self._start(round, workers)
-            for trial in {trial.way: trial for trial in reversed(round.trials)}.values():
-                _measure(trial, crews, 0.05)
+            for crew in crews:
+                _measure(Trial("", "warm-up", (Shift(crew, crew.count * crew.streams),)), crews, 0.05)
             for repeat in range(round.repeats):
                 for trial in round.trials[:: -1 if repeat % 2 else 1]:
-                    windows[trial].append(_measure(trial, crews, round.seconds))
+                    windows[trial].append(_measure(trial, crews, round.seconds, repeat))
 
         def row(trial: Trial) -> Object:
             shifts = []
@@ -100,11 +101,14 @@ class Bench:
         return [row(trial) for trial in round.trials]
 
 
-def _measure(trial: Trial, crews: dict[Crew, list[Worker]], seconds: float) -> list[Window]:
-    """All containers of a node read the same monotonic clock."""
+def _measure(trial: Trial, crews: dict[Crew, list[Worker]], seconds: float, repeat: int = 0) -> list[Window]:
+    """Each repeat begins with the next worker, since their rates differ. A node has one monotonic clock."""
     start = time.monotonic() + LEAD
     opens, closes = start + WARM_UP, start + WARM_UP + seconds
-    busy = [crews[shift.crew][: shift.busy] for shift in trial.shifts]
+    busy = [
+        list(islice(cycle(crews[shift.crew]), repeat, repeat + min(shift.busy, shift.crew.count)))
+        for shift in trial.shifts
+    ]
     for shift, workers in zip(trial.shifts, busy, strict=True):
         for worker in workers:
             worker.tell({"start": start, "end": closes, "period": shift.period, "streams": shift.busy})
