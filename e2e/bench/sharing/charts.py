@@ -27,7 +27,10 @@ def _text(x: float, y: float, text: str, attributes: str = "") -> str:
 
 def bars(title: str, rows: list[Object]) -> str:
     """A group for each load and a bar for each way, with a line from the slowest repeat to the fastest."""
-    speeds = {(row["load"], row["way"]): row["shifts"][0] for row in rows}
+    speeds: dict[tuple[str, str], Object] = {}
+    for row in rows:
+        if row["way"] in SERIES:
+            speeds.setdefault((row["load"], row["way"]), row["shifts"][0])
     scale = LONGEST / max(max(shift["per_second_each"]) for shift in speeds.values())
     shapes, y = [_text(16, 28, title, 'font-size="15" font-weight="bold"')], 48
     for load in dict.fromkeys(load for load, _ in speeds):
