@@ -21,8 +21,6 @@ PLAIN = "plain"
 
 DEFAULT, TUNED, NVIDIA, SLICING, STREAMS = "default", "tuned", "NVIDIA's policy", "time-slicing", "one process"
 PERIOD = 0.003
-SOUND_CAPS = [6, 12, 25, 50, 100]
-"""Under most others cuBLAS gives wrong answers, so only the part `answers` tries those."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,9 @@ def overhead(table: str, crew: Crew) -> Round:
 
 
 def caps() -> Round:
-    return Round("caps", at_loads({f"cap {cap}": Crew(RESNET, 8).capped(cap) for cap in SOUND_CAPS[1:]}, [8, 4, 2, 1]))
+    """Only the advised ones: under most others cuBLAS gives wrong answers."""
+    ways = {f"cap {cap}": Crew(RESNET, 8).capped(cap) for cap in (12, 25, 50, 100)}
+    return Round("caps", at_loads(ways, [8, 4, 2, 1]))
 
 
 def alone() -> Round:
@@ -147,22 +147,22 @@ def alone() -> Round:
 
 def answers() -> list[Round]:
     """A cap changes which kernels NVIDIA's libraries choose. Each is tried alone, outside any pod."""
-    percents = [6, 10, 12, 15, 20, 25, 30, 33, 35, 40, 45, 50, 55, 60, 66, 70, 75, 80, 90, 100]
+    sound, unsound = [6, 10, 12, 25, 50, 90, 100], [15, 20, 30, 33, 35, 40, 45, 55, 60, 66, 70, 75, 80]
     works = {"resnet": RESNET, "batch 128": BULK, "encoder": Work("encoder"), "decoder": Work("decoder")}
-    doubted = tuple(f"cap {cap}" for cap in percents if cap not in SOUND_CAPS)
+    doubted = tuple(f"cap {cap}" for cap in unsound)
 
     def trials(work: Work) -> list[Trial]:
-        return at_loads({f"cap {cap}": Crew(work, 1, PLAIN).capped(cap) for cap in percents}, [1])
+        return at_loads({f"cap {cap}": Crew(work, 1, PLAIN).capped(cap) for cap in sorted(sound + unsound)}, [1])
 
     return [Round(f"answers of {name}", trials(work), 0.05, 1, doubted) for name, work in works.items()]
 
 
 def latency_sweep() -> Round:
     critical, bulk = Crew(RESNET, 1), Crew(BULK, 1)
-    settings = [(100, cap, low) for cap in (25, 50, 100) for low in (False, True)]
     trials = [
-        beside(f"cap {own}, bulk cap {cap}{' low' * low}", critical.capped(own), bulk.capped(cap, low))
-        for own, cap, low in settings
+        beside(f"cap 100, bulk cap {cap}{' low' * low}", critical.capped(100), bulk.capped(cap, low))
+        for cap in (25, 50, 100)
+        for low in (False, True)
     ]
     return Round("latency sweep", trials, seconds=0.6)
 
