@@ -44,7 +44,10 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     std::env::set_current_dir(&workspace.root)?;
     let (parts, _keep) = thread::scope(|scope| {
         // Only to have them by the time the build ends: a failure shows where they are needed.
-        scope.spawn(|| kit::prometheus(workspace).and_then(|_| kit::pythons(workspace, &kit::TESTED_PYTHONS)).ok());
+        scope.spawn(|| kit::prometheus(workspace).ok());
+        if selects(&options.filters, "spawn-safe") {
+            scope.spawn(|| kit::pythons(workspace, &kit::TESTED_PYTHONS).ok());
+        }
         Parts::gather(workspace, false)
     })?;
     let tools = workspace.python_tools()?;
