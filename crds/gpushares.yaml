@@ -75,6 +75,12 @@ spec:
                   type: string
                 maxItems: 16
                 type: array
+              engineSizing:
+                description: |-
+                  Whether vLLM, JAX, TensorFlow and CuPy get memory defaults that fit the share. Left out: true, unless
+                  pythonSpawn is Never.
+                nullable: true
+                type: boolean
               gpuModels:
                 description: |-
                   The GPU models that pods may run on, as whole words of the model's name in any letter case: H100 matches
@@ -131,12 +137,14 @@ spec:
                 type: string
               pythonSpawn:
                 description: |-
-                  How Python starts child processes. Auto spawns a child where a fork would fail in CUDA and a spawn is safe.
-                  Always makes spawn the default. Never leaves Python alone. Left out: Auto.
+                  How Python starts child processes. A forked child cannot use CUDA once its parent has. Auto repairs a child
+                  that needs the GPU, and may do so ahead of need. Strict is as Auto, but never repairs on a guess. Always makes
+                  spawn the default. Never leaves Python alone. Left out: Auto.
                 enum:
                 - Auto
                 - Always
                 - Never
+                - Strict
                 - null
                 nullable: true
                 type: string

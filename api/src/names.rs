@@ -41,6 +41,8 @@ pub const VISIBLE_DEVICES_ENV: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const USABLE_MEMORY_ENV: &str = "GPUSHARE_MEMORY_MIB";
 pub const MEMORY_FRACTION_ENV: &str = "GPUSHARE_MEMORY_FRACTION";
 pub const PYTHON_SPAWN_ENV: &str = "GPUSHARE_PYTHON_SPAWN";
+/// `on` or `off`. It is set only when the share sets `engineSizing`.
+pub const ENGINE_SIZING_ENV: &str = "GPUSHARE_ENGINE_SIZING";
 
 /// In a share container: the folder with the MPS daemon's `control` socket.
 pub const MPS_MOUNT: &str = "/run/gpushare/mps";

@@ -78,10 +78,16 @@ pub struct GpuShareSpec {
     #[schemars(length(max = 16), inner(length(max = 63), regex(pattern = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")))]
     pub containers: Vec<String>,
 
-    /// How Python starts child processes. Auto spawns a child where a fork would fail in CUDA and a spawn is safe.
-    /// Always makes spawn the default. Never leaves Python alone. Left out: Auto.
+    /// How Python starts child processes. A forked child cannot use CUDA once its parent has. Auto repairs a child
+    /// that needs the GPU, and may do so ahead of need. Strict is as Auto, but never repairs on a guess. Always makes
+    /// spawn the default. Never leaves Python alone. Left out: Auto.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub python_spawn: Option<PythonSpawn>,
+
+    /// Whether vLLM, JAX, TensorFlow and CuPy get memory defaults that fit the share. Left out: true, unless
+    /// pythonSpawn is Never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine_sizing: Option<bool>,
 
     /// The size of the pod's private /dev/shm, such as 2Gi, unless the pod mounts its own. What is stored there counts
     /// as the container's host memory. Left out, the chart's default applies.
@@ -102,6 +108,7 @@ impl GpuShareSpec {
             gpu_models: Vec::new(),
             containers: Vec::new(),
             python_spawn: None,
+            engine_sizing: None,
             shm_size: None,
         }
     }
@@ -135,4 +142,5 @@ pub enum PythonSpawn {
     Auto,
     Always,
     Never,
+    Strict,
 }

@@ -2,8 +2,8 @@ apiVersion: v2
 name: gpushare
 description: Lets many pods run inference on one NVIDIA GPU at the same time, through CUDA MPS.
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"
 keywords: [gpu, nvidia, mps, inference, device-plugin]
 annotations:

@@ -5,8 +5,9 @@ use std::{collections::HashSet, path::Path};
 use gpushare_api::{
     GpuShareSpec,
     names::{
-        COMPUTE_LIMIT_ENV, MEMORY_LIMIT_ENV, MEMORY_RESOURCE, MPS_MOUNT, PIPE_DIRECTORY_ENV, PRELOAD_ANNOTATION,
-        PRELOAD_LIBRARY, PRIORITY_ENV, PYTHON_SPAWN_ENV, SPAWN_SAFE_MOUNT, VISIBLE_DEVICES_ENV, memory_limit,
+        COMPUTE_LIMIT_ENV, ENGINE_SIZING_ENV, MEMORY_LIMIT_ENV, MEMORY_RESOURCE, MPS_MOUNT, PIPE_DIRECTORY_ENV,
+        PRELOAD_ANNOTATION, PRELOAD_LIBRARY, PRIORITY_ENV, PYTHON_SPAWN_ENV, SPAWN_SAFE_MOUNT, VISIBLE_DEVICES_ENV,
+        memory_limit,
     },
     share::{ComputePriority, PythonSpawn},
 };
@@ -22,6 +23,7 @@ const SHM: &str = "/dev/shm";
 const PRELOAD_FILE: &str = "/etc/ld.so.preload";
 const PRELOAD_VOLUME: &str = "gpushare-preload";
 const NEVER: &str = "never";
+const ON: &str = "on";
 
 pub fn equip(
     pod: &Pod,
@@ -48,9 +50,13 @@ pub fn equip(
         let lacking: Vec<_> = sharers().filter(|member| mount_over(member.container, SHM).is_none()).collect();
         mount(spec, "gpushare-shm", volume, &lacking, json!({"mountPath": SHM}), edits);
     }
-    let spawn = spawn_mode(share);
-    let preloading = sharers().filter(|member| own_value(member.container, PYTHON_SPAWN_ENV).unwrap_or(spawn) != NEVER);
-    preload(pod, spec, preloading, edits)
+    preload(pod, spec, sharers().filter(|member| needs_preload(member.container, share)), edits)
+}
+
+/// Both the repair of forked children and the sizing of engines are loaded by the preload library.
+fn needs_preload(container: &Container, share: Option<&GpuShareSpec>) -> bool {
+    own_value(container, PYTHON_SPAWN_ENV).unwrap_or(spawn_mode(share)) != NEVER
+        || own_value(container, ENGINE_SIZING_ENV).or(engine_sizing(share)) == Some(ON)
 }
 
 fn check_mounts(container: &Container) -> Result<(), Refusal> {
@@ -79,14 +85,22 @@ fn give_share(member: &Member, share: Option<&GpuShareSpec>, edits: &mut Edits) 
     ] {
         set_variable(member, name, value.as_deref(), edits);
     }
+    if let Some(sizing) = engine_sizing(share) {
+        set_variable(member, ENGINE_SIZING_ENV, Some(sizing), edits);
+    }
 }
 
 fn spawn_mode(share: Option<&GpuShareSpec>) -> &'static str {
     match share.and_then(|share| share.python_spawn).unwrap_or_default() {
         PythonSpawn::Auto => "auto",
+        PythonSpawn::Strict => "strict",
         PythonSpawn::Always => "always",
         PythonSpawn::Never => NEVER,
     }
+}
+
+fn engine_sizing(share: Option<&GpuShareSpec>) -> Option<&'static str> {
+    Some(if share?.engine_sizing? { ON } else { "off" })
 }
 
 /// The container's own setting stays, with a warning if it is not ours.

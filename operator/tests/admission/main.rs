@@ -31,6 +31,14 @@ fn surroundings(share: Option<GpuShareSpec>, limits: Vec<LimitRangeItem>) -> Sur
     Surroundings { share: share.map(|spec| AdmittedShare { name: "s".into(), spec }), limits }
 }
 
+/// A pod with this one container after its admission to the share, and the warnings.
+fn admitted_to(share: &Value, container: Value) -> (Value, Vec<String>) {
+    let mut pod = json!({"metadata": {"labels": {"gpushare.dev/share": "s"}}, "spec": {"containers": [container]}});
+    let admitted = admit(&from(pod.clone()), &surroundings(Some(from(share.clone())), vec![]), &settings()).unwrap();
+    json_patch::patch(&mut pod, &admitted.patch).unwrap();
+    (pod, admitted.warnings)
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Fixture {
@@ -76,6 +84,35 @@ fn the_sidecar_has_a_cpu_limit_only_where_a_quota_or_a_range_could_demand_one() 
     assert_eq!(cpu_limit([json!({"cpu": "1"}), json!({"cpu": "1"})], json!([])), "100m");
     assert_eq!(cpu_limit([json!({"cpu": "1"}), json!({})], json!([])), Value::Null);
     assert_eq!(cpu_limit([json!({}), json!({})], json!([{"type": "Container", "max": {"cpu": "2"}}])), "100m");
+}
+
+#[test]
+fn the_preload_library_is_mounted_unless_spawn_is_never_and_sizing_is_not_on() {
+    let (spawn, sizing) = ("GPUSHARE_PYTHON_SPAWN", "GPUSHARE_ENGINE_SIZING");
+    for (mut share, own, expected) in [
+        (json!({}), None, (json!({spawn: "auto"}), true)),
+        (json!({"pythonSpawn": "Strict"}), None, (json!({spawn: "strict"}), true)),
+        (json!({"engineSizing": false}), None, (json!({spawn: "auto", sizing: "off"}), true)),
+        (json!({"pythonSpawn": "Never"}), None, (json!({spawn: "never"}), false)),
+        (json!({"pythonSpawn": "Never", "engineSizing": false}), None, (json!({spawn: "never", sizing: "off"}), false)),
+        (json!({"pythonSpawn": "Never", "engineSizing": true}), None, (json!({spawn: "never", sizing: "on"}), true)),
+        (json!({"pythonSpawn": "Never"}), Some((sizing, "on")), (json!({spawn: "never", sizing: "on"}), true)),
+        (json!({"engineSizing": true}), Some((spawn, "never")), (json!({spawn: "never", sizing: "on"}), true)),
+        (
+            json!({"pythonSpawn": "Never", "engineSizing": true}),
+            Some((sizing, "off")),
+            (json!({spawn: "never", sizing: "off"}), false),
+        ),
+    ] {
+        share["memory"] = "2Gi".into();
+        let env = Vec::from_iter(own.map(|(name, value)| json!({"name": name, "value": value})));
+        let pod = admitted_to(&share, json!({"name": "main", "env": env})).0;
+        let container = &pod["spec"]["containers"][0];
+        let variables = container["env"].as_array().unwrap().iter();
+        let variables = variables.map(|variable| (variable["name"].as_str().unwrap(), variable["value"].clone()));
+        let preloads = container["volumeMounts"].to_string().contains("/etc/ld.so.preload");
+        assert_eq!((Value::from_iter(variables), preloads), expected, "{share} with {own:?}");
+    }
 }
 
 #[test]

@@ -60,6 +60,7 @@ fn share() -> impl Strategy<Value = GpuShareSpec> {
     merged(vec![
         json!([{"memoryPerProcess": "1Gi"}, {"computeLimitPercent": 25}, {"computePriority": "Low"}]),
         json!([{"pythonSpawn": "Never"}, {"pythonSpawn": "Always"}, {"shmSize": "1G"}]),
+        json!([{"engineSizing": true}, {"engineSizing": false}]),
         json!([{"containers": ["first"]}, {"containers": ["first", "second"]}, {"containers": ["native"]}]),
     ])
     .prop_map(|mut spec| {
