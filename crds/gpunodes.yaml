@@ -123,6 +123,10 @@ spec:
                 description: The GPUs, by index.
                 items:
                   properties:
+                    computeCapability:
+                      description: The CUDA compute capability, such as 9.0.
+                      nullable: true
+                      type: string
                     contexts:
                       description: "The MPS contexts that the tenants have: one for each CUDA process."
                       format: uint32
@@ -179,6 +183,12 @@ spec:
                       - Active
                       - Fault
                       type: string
+                    multiprocessors:
+                      description: The number of streaming multiprocessors.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     shareableGib:
                       description: >-
                         The memory that shares can have. About 1 GiB is kept back for the driver, MPS
@@ -190,14 +200,27 @@ spec:
                       description: The containers that the kubelet has given this GPU or a part of it.
                       items:
                         properties:
+                          computeLimitMessage:
+                            description: Why the cap is not the one that was asked for, or is not known to be safe.
+                            nullable: true
+                            type: string
                           computeLimitPercent:
-                            description: >-
-                              The cap on each process's streaming multiprocessors. Absent when the container
-                              holds the whole GPU.
+                            description: |-
+                              The cap in force on each process's streaming multiprocessors. Absent when the container holds the whole GPU, or
+                              sets a cap of its own that cannot be read from its pod.
                             format: uint32
                             minimum: 0.0
                             nullable: true
                             type: integer
+                          computeLimitSafety:
+                            description: "Whether cuBLAS gives right answers under that cap on this GPU: Safe, Untested or Unsafe."
+                            enum:
+                            - Safe
+                            - Untested
+                            - Unsafe
+                            - null
+                            nullable: true
+                            type: string
                           container:
                             description: The container's name.
                             type: string

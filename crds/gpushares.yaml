@@ -52,8 +52,9 @@ spec:
               computeLimitPercent:
                 description: |-
                   The most of the GPU's streaming multiprocessors that one process may use, from 1 to 100. It is a cap, not a
-                  reservation; 100 means none. Left out, the chart's default applies. On an H100 or H200 use 12, 25, 50 or 100:
-                  under most other caps cuBLAS can give wrong results with no error.
+                  reservation; 100 means none. Under most caps cuBLAS gives wrong results on an H100 SXM or H200, so there it is
+                  lowered to the nearest safe one; 12, 25, 50 and 100 are safe. Left out, the chart's default applies, or no cap
+                  on an untested GPU of compute capability 9.0 or later. The status shows the cap in force.
                 format: int32
                 maximum: 100.0
                 minimum: 1.0
@@ -173,9 +174,9 @@ spec:
             properties:
               conditions:
                 default: []
-                description: >-
-                  Ready is true when no pod of the share is waiting, on an unhealthy GPU or
-                  outside MPS, and a GPU could take one.
+                description: |-
+                  Ready is true when no pod of the share is waiting, on an unhealthy GPU, outside MPS or under an unsafe compute
+                  cap, and a GPU could take one.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -256,12 +257,25 @@ spec:
                   gpushare top` lists them all.
                 items:
                   properties:
+                    computeLimitMessage:
+                      description: Why the cap is not the one that was asked for, or is not known to be safe.
+                      nullable: true
+                      type: string
                     computeLimitPercent:
                       description: The cap in force on each process's streaming multiprocessors.
                       format: uint32
                       minimum: 0.0
                       nullable: true
                       type: integer
+                    computeLimitSafety:
+                      description: "Whether cuBLAS gives right answers under that cap on this GPU: Safe, Untested or Unsafe."
+                      enum:
+                      - Safe
+                      - Untested
+                      - Unsafe
+                      - null
+                      nullable: true
+                      type: string
                     container:
                       description: The GPU container's name. A pod with several has an entry for each.
                       type: string

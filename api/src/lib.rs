@@ -3,9 +3,11 @@
 //! - [`share`] and [`share_status`]: the `GpuShare` that users write, and what is reported of it.
 //! - [`node`]: the `GpuNode` that each device plugin writes.
 //! - [`record`] and [`pod`]: what a pod was admitted with, and what it asks of a node.
+//! - [`compute_limit`]: which compute limits are safe on which GPU.
 
 #![forbid(unsafe_code)]
 
+pub mod compute_limit;
 pub mod condition;
 pub mod names;
 pub mod node;

@@ -18,6 +18,9 @@ pub const RECORD_ANNOTATION: &str = "gpushare.dev/admitted";
 pub const PRELOAD_ANNOTATION: &str = "gpushare.dev/preload";
 /// Pod annotation: the UUID of the GPU that placement chose, or several with commas between, that of the shares first.
 pub const PLANNED_GPU_ANNOTATION: &str = "gpushare.dev/planned-gpu";
+/// Pod annotation: the compute limit in force, where it depends on the GPU. [`COMPUTE_LIMIT_ENV`] then refers to it.
+/// Admission writes a limit that is safe on any GPU, and placement replaces it once it has chosen one.
+pub const COMPUTE_LIMIT_ANNOTATION: &str = "gpushare.dev/compute-limit-percent";
 /// Pod annotation: the node on which pods of lower priority were ended for it.
 pub const NOMINATED_NODE_ANNOTATION: &str = "gpushare.dev/nominated-node";
 /// Pod annotation: when placement last had the scheduler look at the waiting pod again.

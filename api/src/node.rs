@@ -5,7 +5,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::condition;
+use crate::{
+    compute_limit::{Chip, Safety},
+    condition,
+};
 
 /// Condition: whether neighbours survive a killed pod on this node.
 pub const KILL_PROTECTION: &str = "KillProtection";
@@ -88,6 +91,12 @@ pub struct Gpu {
     pub uuid: String,
     /// The model's name.
     pub model: String,
+    /// The CUDA compute capability, such as 9.0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_capability: Option<String>,
+    /// The number of streaming multiprocessors.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub multiprocessors: Option<u32>,
     /// All of the GPU's memory.
     pub memory_mib: u64,
     /// The memory that shares can have. About 1 GiB is kept back for the driver, MPS and the health check.
@@ -113,6 +122,17 @@ pub struct Gpu {
     pub tenants: Vec<Tenant>,
 }
 
+impl Gpu {
+    /// A plugin of release 0.1 reports neither field, so its GPUs count as unknown.
+    pub fn chip(&self) -> Chip {
+        let parse = |text: &str| {
+            let (major, minor) = text.split_once('.')?;
+            major.parse().ok().zip(minor.parse().ok())
+        };
+        Chip { compute_capability: self.compute_capability.as_deref().and_then(parse), sm_count: self.multiprocessors }
+    }
+}
+
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Tenant {
@@ -130,9 +150,16 @@ pub struct Tenant {
     /// The container's share of the GPU's memory. Absent when it holds the whole GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit_gib: Option<u32>,
-    /// The cap on each process's streaming multiprocessors. Absent when the container holds the whole GPU.
+    /// The cap in force on each process's streaming multiprocessors. Absent when the container holds the whole GPU, or
+    /// sets a cap of its own that cannot be read from its pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_percent: Option<u32>,
+    /// Whether cuBLAS gives right answers under that cap on this GPU: Safe, Untested or Unsafe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_limit_safety: Option<Safety>,
+    /// Why the cap is not the one that was asked for, or is not known to be safe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_limit_message: Option<String>,
     /// The GPU memory in use by all of the container's processes, rounded, and a few seconds old.
     pub used_mib: u64,
     /// The most GPU memory that the container was seen to use, rounded.

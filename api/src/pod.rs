@@ -1,8 +1,8 @@
 //! What a pod asks of a node's GPUs, and how far it has come in getting it.
 
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::{Container, EnvVar, Pod};
 
-use crate::names::PLANNED_GPU_ANNOTATION;
+use crate::names::{COMPUTE_LIMIT_ANNOTATION, PLANNED_GPU_ANNOTATION};
 
 /// Every container of the pod, in the order in which the kubelet allocates devices.
 pub fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
@@ -25,6 +25,22 @@ pub fn requests<'a>(pod: &'a Pod, resource: &'a str) -> impl Iterator<Item = (&'
 pub fn planned_gpus(pod: &Pod) -> impl Iterator<Item = &str> {
     let plan = pod.metadata.annotations.as_ref().and_then(|annotations| annotations.get(PLANNED_GPU_ANNOTATION));
     plan.into_iter().flat_map(|plan| plan.split(','))
+}
+
+/// The downward API's path to [`COMPUTE_LIMIT_ANNOTATION`].
+pub fn compute_limit_field_path() -> String {
+    format!("metadata.annotations['{COMPUTE_LIMIT_ANNOTATION}']")
+}
+
+/// Whether the variable takes its value from [`COMPUTE_LIMIT_ANNOTATION`].
+pub fn reads_compute_limit_annotation(variable: &EnvVar) -> bool {
+    let field = variable.value_from.as_ref().and_then(|source| source.field_ref.as_ref());
+    field.is_some_and(|field| field.field_path == compute_limit_field_path())
+}
+
+/// The container's setting of a variable. The last one wins.
+pub fn variable<'a>(container: &'a Container, name: &str) -> Option<&'a EnvVar> {
+    container.env.iter().flatten().rfind(|variable| variable.name == name)
 }
 
 pub fn has_ended(pod: &Pod) -> bool {

@@ -47,8 +47,9 @@ pub struct GpuShareSpec {
     pub memory_per_process: Option<Size>,
 
     /// The most of the GPU's streaming multiprocessors that one process may use, from 1 to 100. It is a cap, not a
-    /// reservation; 100 means none. Left out, the chart's default applies. On an H100 or H200 use 12, 25, 50 or 100:
-    /// under most other caps cuBLAS can give wrong results with no error.
+    /// reservation; 100 means none. Under most caps cuBLAS gives wrong results on an H100 SXM or H200, so there it is
+    /// lowered to the nearest safe one; 12, 25, 50 and 100 are safe. Left out, the chart's default applies, or no cap
+    /// on an untested GPU of compute capability 9.0 or later. The status shows the cap in force.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
     pub compute_limit_percent: Option<i32>,
@@ -111,6 +112,11 @@ impl GpuShareSpec {
             engine_sizing: None,
             shm_size: None,
         }
+    }
+
+    /// The field `computeLimitPercent`, which the CRD keeps between 1 and 100.
+    pub fn requested_compute_limit(&self) -> Option<u32> {
+        self.compute_limit_percent.map(i32::unsigned_abs)
     }
 }
 

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::node::Attachment;
+use crate::{compute_limit::Safety, node::Attachment};
 
 /// The most entries in each list of a status, which keeps it small however many pods the share has.
 pub const MAX_LISTED: usize = 50;
@@ -16,7 +16,8 @@ pub struct GpuShareStatus {
     /// The generation of the spec that this status describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready is true when no pod of the share is waiting, on an unhealthy GPU or outside MPS, and a GPU could take one.
+    /// Ready is true when no pod of the share is waiting, on an unhealthy GPU, outside MPS or under an unsafe compute
+    /// cap, and a GPU could take one.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -64,6 +65,12 @@ pub struct RunningPod {
     /// The cap in force on each process's streaming multiprocessors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_percent: Option<u32>,
+    /// Whether cuBLAS gives right answers under that cap on this GPU: Safe, Untested or Unsafe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_limit_safety: Option<Safety>,
+    /// Why the cap is not the one that was asked for, or is not known to be safe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_limit_message: Option<String>,
     /// The GPU memory in use by all of the container's processes, rounded, and up to half a minute old.
     pub used_mib: u64,
     /// The most GPU memory that the container was seen to use, rounded.

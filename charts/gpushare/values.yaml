@@ -30,7 +30,8 @@ driver:
 # What a GpuShare gets for the fields that it leaves out.
 defaults:
   # The cap on a process's streaming multiprocessors. A share with more of the card than this gets 25, 50 or 100.
-  # Before you choose one other than 12, 25, 50 or 100, read "Caps and wrong answers" in docs/performance.md.
+  # Under most caps cuBLAS gives wrong results on an H100 SXM or H200, so there it is lowered to a safe one (12, 25, 50
+  # and 100 are safe). On other GPUs of compute capability 9.0 or later, which are untested, the default is no cap.
   computeLimitPercent: 50
   # The most that a pod's private /dev/shm can hold. Only what is stored there takes memory.
   shmSize: 2Gi

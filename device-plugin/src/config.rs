@@ -24,7 +24,8 @@ pub struct Config {
     /// The resource under which whole GPUs are offered.
     #[arg(long, default_value = WHOLE_RESOURCE)]
     pub whole_resource: String,
-    /// The compute cap of a share that sets none, unless it has a larger fraction of the card's memory.
+    /// The compute cap of a share that sets none, unless it has a larger fraction of the card's memory or the cap is
+    /// not known to be safe on the card.
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=100))]
     pub default_compute_limit_percent: u32,
     /// How long the keeper holds a dead client's descriptors. 0 turns the protection off.

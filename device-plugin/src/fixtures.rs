@@ -1,6 +1,6 @@
 //! Plain data for the unit tests.
 
-use gpushare_api::node::Health;
+use gpushare_api::{compute_limit::Chip, node::Health};
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::{
@@ -12,10 +12,11 @@ pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), ..Config::default() }
 }
 
-/// A 16 GiB card whose UUID is `GPU-<index>`.
+/// A 16 GiB card with an H100's chip, whose UUID is `GPU-<index>`.
 pub fn card(index: u32) -> Card {
     let (uuid, model) = (format!("GPU-{index}"), "Test GPU".into());
-    Card { index, minor: 7 - index, uuid, model, memory_mib: 16384, reserved_mib: 0, unfit: None }
+    let chip = Chip { compute_capability: Some((9, 0)), sm_count: Some(132) };
+    Card { index, minor: 7 - index, uuid, model, chip, memory_mib: 16384, reserved_mib: 0, unfit: None }
 }
 
 /// The container `model` of the pod `pod`, whose UID is its name, on GPU 0.

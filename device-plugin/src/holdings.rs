@@ -5,12 +5,13 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use anyhow::Context;
 use futures::StreamExt;
 use gpushare_api::{
-    names::{COMPUTE_LIMIT_ENV, MEMORY_RESOURCE, WHOLE_RESOURCE},
+    compute_limit::NO_LIMIT,
+    names::{COMPUTE_LIMIT_ANNOTATION, COMPUTE_LIMIT_ENV, MEMORY_RESOURCE, WHOLE_RESOURCE},
     pod,
     record::Record,
     share::ComputePriority,
 };
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::{
     Api, ResourceExt,
     api::ListParams,
@@ -20,7 +21,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::{
-    allocation::ids,
+    allocation::{compute_limit::Source, ids},
     kubelet::{self, records::PodEntry},
     state::{Holding, Plugin},
 };
@@ -114,12 +115,11 @@ pub fn join<'a>(entries: &[PodEntry], pods: impl Iterator<Item = &'a Pod>, whole
     holdings
 }
 
-fn holding(pod: &Pod, container: &k8s_openapi::api::core::v1::Container, gpu: &str, gib: Option<u32>) -> Holding {
+fn holding(pod: &Pod, container: &Container, gpu: &str, gib: Option<u32>) -> Holding {
     let share = Record::of(pod).and_then(|record| record.share);
     let spec = share.as_ref().map(|share| &share.spec);
     let statuses = pod.status.iter().flat_map(|s| s.init_container_statuses.iter().chain(&s.container_statuses));
     let status = statuses.flatten().find(|status| status.name == container.name);
-    let cap = container.env.iter().flatten().rfind(|variable| variable.name == COMPUTE_LIMIT_ENV);
     Holding {
         gpu: gpu.into(),
         namespace: pod.namespace().unwrap_or_default(),
@@ -128,10 +128,23 @@ fn holding(pod: &Pod, container: &k8s_openapi::api::core::v1::Container, gpu: &s
         container: container.name.clone(),
         container_id: status.and_then(|status| Some(status.container_id.as_ref()?.split_once("://")?.1.to_owned())),
         gib,
-        compute_limit_percent: cap.and_then(|variable| variable.value.as_ref()?.parse().ok()).map(|p: u32| p.min(100)),
+        compute_limit: compute_limit(pod, container, spec.and_then(|spec| spec.requested_compute_limit())),
         process_limit: spec.and_then(|spec| Some(spec.memory_per_process.as_ref()?.to_string())),
         low_priority: spec.is_some_and(|spec| spec.compute_priority == Some(ComputePriority::Low)),
         share: share.map(|share| share.name),
+    }
+}
+
+fn compute_limit(pod: &Pod, container: &Container, requested: Option<u32>) -> Source {
+    let Some(variable) = pod::variable(container, COMPUTE_LIMIT_ENV) else { return Source::Default };
+    let is_annotation = pod::reads_compute_limit_annotation(variable);
+    let text = if is_annotation { pod.annotations().get(COMPUTE_LIMIT_ANNOTATION) } else { variable.value.as_ref() };
+    let percent = text.and_then(|text| text.parse().ok()).filter(|percent| *percent > 0).map(|p: u32| p.min(NO_LIMIT));
+    match (requested, percent) {
+        (Some(requested), Some(percent)) if is_annotation || percent == requested => {
+            Source::Share { requested, percent }
+        }
+        _ => Source::Container(percent),
     }
 }
 
@@ -169,11 +182,29 @@ mod tests {
             pod_uid: "u1".into(),
             container_id: Some("c1".into()),
             share: Some("s".into()),
-            compute_limit_percent: Some(25),
+            compute_limit: Source::Container(Some(25)),
             process_limit: Some("1Gi".into()),
             ..crate::fixtures::holding("a", Some(2))
         };
         assert_eq!(joined(&pod(2, "Running")), [expected]);
+    }
+
+    #[test]
+    fn the_compute_limit_is_read_as_the_kubelet_resolves_it() {
+        let metadata = json!({"annotations": {COMPUTE_LIMIT_ANNOTATION: "27"}});
+        let pod = serde_json::from_value(json!({"metadata": metadata})).unwrap();
+        let field = json!({"fieldRef": {"fieldPath": pod::compute_limit_field_path()}});
+        for (mut variable, expected) in [
+            (json!({"valueFrom": field}), Source::Share { requested: 43, percent: 27 }),
+            (json!({"value": "43"}), Source::Share { requested: 43, percent: 43 }),
+            (json!({"value": "60"}), Source::Container(Some(60))),
+            (json!({"value": "27.9"}), Source::Container(None)),
+            (json!({"valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}}}), Source::Container(None)),
+        ] {
+            variable["name"] = COMPUTE_LIMIT_ENV.into();
+            let container = serde_json::from_value(json!({"name": "model", "env": [variable]})).unwrap();
+            assert_eq!(compute_limit(&pod, &container, Some(43)), expected);
+        }
     }
 
     #[test]

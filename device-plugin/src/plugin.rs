@@ -24,7 +24,7 @@ use crate::{
     kubelet::{registration, service::Service},
     monitor::{Gates, Monitor},
     node, pod_socket,
-    report::{metrics, writer},
+    report::{compute_limits, metrics, writer},
     spawn_safe,
     state::{Plugin, State},
 };
@@ -73,6 +73,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     tasks.spawn(holdings::follow(plugin.clone()));
     tasks.spawn(writer::keep_written(plugin.clone(), store_status));
     tasks.spawn(metrics::serve(plugin.clone(), stored.clone()));
+    tasks.spawn(compute_limits::warn(plugin.clone(), stored.clone()));
     tasks.spawn(pod_socket::serve(plugin.clone(), stored.clone()));
     tasks.spawn(offer_gpus(plugin.clone()));
 

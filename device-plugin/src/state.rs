@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, runtime::reflector::Store};
 use tokio::sync::{Notify, watch};
 
-use crate::{config::Config, gpu::Card};
+use crate::{allocation::compute_limit, config::Config, gpu::Card};
 
 pub struct Plugin {
     pub config: Config,
@@ -129,8 +129,8 @@ pub struct Holding {
     /// `None` for the whole GPU.
     pub gib: Option<u32>,
     pub share: Option<String>,
-    /// The limits that the pod's own environment sets, over the plugin's.
-    pub compute_limit_percent: Option<u32>,
+    pub compute_limit: compute_limit::Source,
+    /// The share's `memoryPerProcess`.
     pub process_limit: Option<String>,
     pub low_priority: bool,
 }

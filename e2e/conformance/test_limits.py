@@ -29,3 +29,11 @@ def test_a_client_cannot_exceed_the_servers_percentage(new_daemon, new_client):
     whole = new_client().start()["multiprocessors"]
     daemon = new_daemon(**{PERCENTAGE: "50"})
     assert new_client(daemon.folder, **{PERCENTAGE: "100"}).start()["multiprocessors"] == whole // 4 * 2
+
+
+def test_the_lowest_percentage_leaves_8_multiprocessors_on_hopper(attached):
+    assert attached(**{PERCENTAGE: "1"})("gpu.identify()")["multiprocessors"] == 8
+
+
+def test_nvml_counts_128_cores_for_each_multiprocessor_on_hopper(new_client, nvml):
+    assert nvml.number("nvmlDeviceGetNumGpuCores") == 128 * new_client().start()["multiprocessors"]

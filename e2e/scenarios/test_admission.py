@@ -141,14 +141,16 @@ def test_a_copy_of_an_admitted_pod_is_admitted_as_it_is_until_its_share_changes(
     assert (second["spec"], second["metadata"]["annotations"]) == (first["spec"], annotations)
 
     ns.share("s", memory="2Gi", computeLimitPercent=60)
-    wait_for(lambda: "60" in str(ns.pod("new", share="s", dry_run=True).spec["containers"][0]["env"]), "the edit")
+    cap = "gpushare.dev/compute-limit-percent"
+    wait_for(lambda: ns.pod("new", share="s", dry_run=True).created["metadata"]["annotations"][cap] == "51", "the edit")
     assert "rather than from a copy" in refusal(ns.create, copy, dry_run=True)
 
 
 def test_the_record_and_the_plan_cannot_be_changed(ns):
     ns.share("s", memory="2Gi")
     ns.pod("held", share="s", schedulingGates=[{"name": "example.com/hold"}])
-    for name, value in [("admitted", "{}"), ("admitted", None), ("planned-gpu", "GPU-1"), ("nominated-node", "node-1")]:
+    planned = [("planned-gpu", "GPU-1"), ("nominated-node", "node-1"), ("compute-limit-percent", "43")]
+    for name, value in [("admitted", "{}"), ("admitted", None), *planned]:
         change = {"metadata": {"annotations": {f"gpushare.dev/{name}": value}}}
         assert f"gpushare.dev/{name} is written by gpushare" in refusal(ns.patch, "Pod", "held", change)
     ns.patch("Pod", "held", {"metadata": {"annotations": {"note": "mine"}, "labels": {"gpushare.dev/share": None}}})

@@ -24,7 +24,7 @@ def test_describe_names_each_pod_with_its_gpu_or_with_why_it_waits(ns):
         ns, "big", lambda s: s["pods"][0]["usedMib"] >= 1024 and s["waiting"][0]["message"] == reason, "both pods"
     )
     [entry] = status["pods"]
-    expected = {"name": "runner", "node": "node-1", "limitGib": 8, "computeLimitPercent": 30, "mps": "Attached"}
+    expected = {"name": "runner", "node": "node-1", "limitGib": 8, "computeLimitPercent": 27, "mps": "Attached"}
     assert expected.items() <= entry.items() and entry["peakMib"] >= entry["usedMib"]
     assert entry["gpu"] == uuid
     assert (status["largestFreeGib"], status["largestPossibleGib"]) == (7, 15)

@@ -3,7 +3,7 @@ Placement and status believe these annotations. The scheduler writes its own thr
 which are not matched here. The API server checks this by itself, so it holds while the operator is away.
 */}}
 {{- $part := list . "pods" }}
-{{- $annotations := list "gpushare.dev/admitted" "gpushare.dev/preload" "gpushare.dev/planned-gpu" "gpushare.dev/nominated-node" }}
+{{- $annotations := list "gpushare.dev/admitted" "gpushare.dev/preload" "gpushare.dev/planned-gpu" "gpushare.dev/nominated-node" "gpushare.dev/compute-limit-percent" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -1,4 +1,4 @@
-{{- /* Only a warning: other GPUs and other versions of cuBLAS may be right under these caps. */}}
+{{- /* Only a warning: pods get a safe cap in any case, and GPUs before Hopper keep this one. */}}
 {{- $part := list . "shares" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -16,9 +16,9 @@ spec:
     - name: cap
       expression: object.spec.?computeLimitPercent.orValue({{ int .Values.defaults.computeLimitPercent }})
   validations:
-    - expression: "![[14, 22], [28, 46], [52, 89]].exists(range, range[0] <= variables.cap && variables.cap <= range[1])"
+    - expression: variables.cap in {{ .Files.Get "files/safe-compute-limits.json" | trim }}
       messageExpression: >-
-        'under a computeLimitPercent of ' + string(variables.cap) + (has(object.spec.computeLimitPercent) ? '' : ' (the default in the chart)') + ', cuBLAS can give wrong results with no error on an H100 or H200: use 12, 25, 50 or 100, or check the answers of your model'
+        'under a computeLimitPercent of ' + string(variables.cap) + (has(object.spec.computeLimitPercent) ? '' : ' (the default in the chart)') + ', cuBLAS can give wrong results with no error on an H100 or H200, so pods there get a safe cap instead (12, 25, 50 and 100 are safe): the status shows the cap in force'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

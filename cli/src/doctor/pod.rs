@@ -1,6 +1,7 @@
 //! Checks of one pod: was it admitted, has it a GPU, does it run, and how does it fare there?
 
 use gpushare_api::{
+    compute_limit::Safety,
     names::{MEMORY_RESOURCE, PIPE_DIRECTORY_ENV, SHARE_LABEL, SIDECAR_CONTAINER},
     node::{Attachment, Health},
     pod,
@@ -27,7 +28,10 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
         return vec![finding];
     }
     let mut findings: Vec<_> = history(patient).chain(holdup(patient)).collect();
-    findings.extend(containers(facts, pod).iter().map(|entry| container(entry, pod)));
+    for entry in containers(facts, pod) {
+        findings.push(container(&entry, pod));
+        findings.extend(compute_limit(&entry));
+    }
     findings.extend(settings(facts, pod));
     if findings.is_empty() {
         let state = if pod::has_ended(pod) { "has finished" } else { "is running" };
@@ -101,8 +105,11 @@ fn containers(facts: &Facts, pod: &Pod) -> Vec<RunningPod> {
         let statuses = facts.shares.iter().flatten().flat_map(|share| &share.status);
         let own =
             statuses.flat_map(|status| &status.pods).filter(|entry| pod.metadata.name.as_ref() == Some(&entry.name));
-        // A status words being outside MPS as a problem too.
-        let sick = |entry: &RunningPod| entry.problem.clone().filter(|_| entry.mps != Attachment::Outside);
+        // A status also reports a process outside MPS and an unsafe compute limit as problems.
+        let sick = |entry: &RunningPod| {
+            let is_about_the_gpu = entry.mps != Attachment::Outside && entry.problem != entry.compute_limit_message;
+            entry.problem.clone().filter(|_| is_about_the_gpu)
+        };
         return own.map(|entry| RunningPod { problem: sick(entry), ..entry.clone() }).collect();
     };
     let gpus = nodes.iter().flat_map(|node| &node.status).flat_map(|status| &status.gpus);
@@ -114,6 +121,9 @@ fn containers(facts: &Facts, pod: &Pod) -> Vec<RunningPod> {
             gpu: gpu.uuid.clone(),
             model: gpu.model.clone(),
             limit_gib: tenant.limit_gib?,
+            compute_limit_percent: tenant.compute_limit_percent,
+            compute_limit_safety: tenant.compute_limit_safety,
+            compute_limit_message: tenant.compute_limit_message.clone(),
             used_mib: tenant.used_mib,
             peak_mib: tenant.peak_mib,
             mps: tenant.mps,
@@ -149,6 +159,20 @@ fn container(entry: &RunningPod, pod: &Pod) -> Finding {
         (_, Attachment::Idle, _) => POD.ok(about(format!("no process uses CUDA now; {figures}"))),
         _ => POD.ok(about(format!("it computes through MPS; {figures}"))),
     }
+}
+
+fn compute_limit(entry: &RunningPod) -> Option<Finding> {
+    let percent = entry.compute_limit_percent.map_or("unknown".into(), |percent| format!("{percent} %"));
+    let message = format!(
+        "container {}: its compute cap is {percent}: {}",
+        entry.container,
+        entry.compute_limit_message.as_ref()?
+    );
+    Some(match entry.compute_limit_safety? {
+        Safety::Safe => POD.ok(message),
+        Safety::Untested => POD.warning("UntestedComputeLimit", message, "do as that says"),
+        Safety::Unsafe => POD.failed("UnsafeComputeLimit", message, "do as that says, and distrust its results so far"),
+    })
 }
 
 fn settings(facts: &Facts, pod: &Pod) -> Option<Finding> {

@@ -46,7 +46,7 @@ fn share(share: &GpuShare) -> Option<Finding> {
             "replace them, as with `kubectl rollout restart`",
         ),
         "PodsWaiting" => check.warning(reason, message, examine(status.waiting.first().map(|pod| &pod.name))),
-        "OutsideMps" | "GpuUnhealthy" => {
+        "OutsideMps" | "GpuUnhealthy" | "UnsafeComputeLimit" => {
             check.failed(reason, message, examine(status.pods.first().map(|pod| &pod.name)))
         }
         "NoGpus" => check.failed(reason, message, "have the cluster's administrator run `kubectl gpushare doctor`"),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gpushare_api::names::*;
 
-use super::limits;
+use super::{compute_limit, limits};
 use crate::{
     config::{Config, Injection},
     gpu::Card,
@@ -74,7 +74,7 @@ pub fn whole(site: &Site, cards: &[&Card]) -> Result<Grant, CannotMount> {
 /// `gib` of one GPU, through its MPS daemon.
 pub fn share(site: &Site, card: &Card, gib: u32) -> Result<Grant, CannotMount> {
     let mut grant = whole(site, &[card])?;
-    let percent = limits::default_compute_percent(site.config.default_compute_limit_percent, gib, card);
+    let percent = compute_limit::default_percent(site.config.default_compute_limit_percent, gib, card);
     let env = [
         (PIPE_DIRECTORY_ENV, MPS_MOUNT.to_owned()),
         (MEMORY_LIMIT_ENV, memory_limit(limits::limit_mib(gib))),

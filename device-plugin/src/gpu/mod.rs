@@ -4,6 +4,8 @@ pub(crate) mod mps;
 pub(crate) mod nvml;
 pub mod probe;
 
+use gpushare_api::compute_limit::Chip;
+
 /// What never changes about a GPU.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Card {
@@ -12,6 +14,7 @@ pub struct Card {
     pub minor: u32,
     pub uuid: String,
     pub model: String,
+    pub chip: Chip,
     pub memory_mib: u64,
     /// What the driver keeps for itself.
     pub reserved_mib: u64,

@@ -2,8 +2,9 @@
 
 use std::{thread, time::Duration};
 
+use gpushare_api::compute_limit::Chip;
 use nvml_wrapper::{
-    Nvml,
+    Device, Nvml,
     bitmasks::event::EventTypes,
     enums::{device::UsedGpuMemory, event::XidError},
     error::NvmlError,
@@ -33,9 +34,10 @@ pub struct GpuProcess {
 pub fn card(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
     let device = nvml.device_by_index(index)?;
     let memory = device.memory_info()?;
+    let chip = chip(&device)?;
     let unfit = if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
         Some("MIG is on, and gpushare shares only whole cards: turn MIG off to use it".into())
-    } else if device.cuda_compute_capability().is_ok_and(|capability| capability.major < 7) {
+    } else if chip.compute_capability.is_some_and(|(major, _)| major < 7) {
         Some("MPS can limit memory only on Volta and newer GPUs".into())
     } else {
         None
@@ -45,10 +47,32 @@ pub fn card(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
         minor: device.minor_number()?,
         uuid: device.uuid()?,
         model: device.name()?,
+        chip,
         memory_mib: memory.total / MIB,
         reserved_mib: memory.reserved / MIB,
         unfit,
     })
+}
+
+/// NVML has no count of a whole GPU's SMs, but has one of its CUDA cores.
+fn chip(device: &Device) -> Result<Chip, NvmlError> {
+    let capability = if_supported(device.cuda_compute_capability())?;
+    let compute_capability = capability.map(|found| (found.major.unsigned_abs(), found.minor.unsigned_abs()));
+    let cores_per_sm = compute_capability.and_then(|capability| match capability {
+        (7, _) | (8, 0) => Some(64),
+        (8..=12, _) => Some(128),
+        _ => None,
+    });
+    let sm_count = if_supported(device.num_cores())?.zip(cores_per_sm).map(|(cores, per_sm)| cores / per_sm);
+    Ok(Chip { compute_capability, sm_count })
+}
+
+/// Only a lost GPU is an error here: one that cannot answer the question can still be shared.
+fn if_supported<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match answer {
+        Err(NvmlError::GpuLost) => Err(NvmlError::GpuLost),
+        answer => Ok(answer.ok()),
+    }
 }
 
 /// Fails with `InsufficientSize` when processes start while they are listed.

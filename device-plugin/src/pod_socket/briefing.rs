@@ -5,7 +5,7 @@
 use gpushare_api::node::{GpuNodeStatus, Health};
 
 use crate::{
-    allocation::limits,
+    allocation::{compute_limit::InForce, limits},
     report::status::compute_limit,
     state::{GpuState, Holding, State},
 };
@@ -14,14 +14,16 @@ fn line(word: &str, text: &str) -> String {
     format!("{word} {}\n", text.replace(char::is_control, " "))
 }
 
-fn describe(holding: &Holding, gpu: &GpuState, cap: Option<u32>) -> String {
+fn describe(holding: &Holding, gpu: &GpuState, cap: Option<InForce>) -> String {
     let place = format!("{}, {}", gpu.title(), gpu.card.model);
     let (Some(gib), Some(cap)) = (holding.gib, cap) else {
         return format!("container {} has all of {place}", holding.container);
     };
+    let percent = cap.percent.map_or("unknown".into(), |percent| format!("{percent} %"));
+    let why = cap.message.map_or(String::new(), |message| format!(" ({message})"));
     format!(
-        "container {} is on {place}: memory limit {gib} GiB ({} MiB, of which {} are usable){}, compute cap {cap} %, \
-         priority {}",
+        "container {} is on {place}: memory limit {gib} GiB ({} MiB, of which {} are usable){}, compute cap \
+         {percent}{why}, priority {}",
         holding.container,
         limits::limit_mib(gib),
         limits::usable_mib(gib),

@@ -1,5 +1,6 @@
 //! What the plugin tells the cluster: its GpuNode, events and metrics.
 
+pub mod compute_limits;
 pub mod events;
 pub mod metrics;
 pub mod status;

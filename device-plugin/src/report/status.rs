@@ -9,7 +9,7 @@ use gpushare_api::{
 use k8s_openapi::jiff::Timestamp;
 
 use crate::{
-    allocation::limits,
+    allocation::compute_limit::{InForce, in_force},
     gpu::mps::CROWDED,
     state::{GpuState, Holding, State},
 };
@@ -76,6 +76,8 @@ fn describe(state: &State, gpu: &GpuState, default_percent: u32, previous: &GpuN
         index: card.index,
         uuid: card.uuid.clone(),
         model: card.model.clone(),
+        compute_capability: card.chip.compute_capability.map(|(major, minor)| format!("{major}.{minor}")),
+        multiprocessors: card.chip.sm_count,
         memory_mib: card.memory_mib,
         shareable_gib: card.shareable_gib(),
         free_gib: card.shareable_gib().saturating_sub(held),
@@ -94,16 +96,21 @@ fn as_reported<'a>(holding: &Holding, status: &'a GpuNodeStatus) -> Option<&'a T
     tenants.find(|tenant| tenant.pod_uid == holding.pod_uid && tenant.container == holding.container)
 }
 
-/// The cap in force on a share container. It keeps the default that it was allocated with, whatever the chart's is now.
-pub fn compute_limit(holding: &Holding, gpu: &GpuState, default_percent: u32, previous: &GpuNodeStatus) -> Option<u32> {
-    let gib = holding.gib?;
-    let known = holding.compute_limit_percent.or_else(|| as_reported(holding, previous)?.compute_limit_percent);
-    Some(known.unwrap_or_else(|| limits::default_compute_percent(default_percent, gib, &gpu.card)))
+/// The cap in force on a share container. `None` for a container that holds the whole GPU.
+pub fn compute_limit(
+    holding: &Holding,
+    gpu: &GpuState,
+    default_percent: u32,
+    previous: &GpuNodeStatus,
+) -> Option<InForce> {
+    let reported = as_reported(holding, previous).and_then(|tenant| tenant.compute_limit_percent);
+    Some(in_force(holding.compute_limit, reported, default_percent, holding.gib?, &gpu.card))
 }
 
 fn tenant(holding: &Holding, gpu: &GpuState, default_percent: u32, previous: &GpuNodeStatus) -> Tenant {
     let usage = gpu.usage.get(&holding.key()).copied().unwrap_or_default();
     let round = |mib: u64| (mib + ROUNDING_MIB / 2) / ROUNDING_MIB * ROUNDING_MIB;
+    let limit = compute_limit(holding, gpu, default_percent, previous);
     Tenant {
         namespace: holding.namespace.clone(),
         pod: holding.pod.clone(),
@@ -111,7 +118,9 @@ fn tenant(holding: &Holding, gpu: &GpuState, default_percent: u32, previous: &Gp
         container: holding.container.clone(),
         share: holding.share.clone(),
         limit_gib: holding.gib,
-        compute_limit_percent: compute_limit(holding, gpu, default_percent, previous),
+        compute_limit_percent: limit.as_ref().and_then(|limit| limit.percent),
+        compute_limit_safety: limit.as_ref().map(|limit| limit.safety),
+        compute_limit_message: limit.and_then(|limit| limit.message),
         used_mib: round(usage.used_mib),
         peak_mib: round(usage.peak_mib).max(as_reported(holding, previous).map_or(0, |old| old.peak_mib)),
         processes: usage.processes,

@@ -1,13 +1,20 @@
 """What is compared with what, as plain data."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 PRIORITY = "CUDA_MPS_CLIENT_PRIORITY"
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 MEMORY = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+
+SAFE_CAPS: list[int] = json.loads(
+    (Path(__file__).parents[3] / "charts/gpushare/files/safe-compute-limits.json").read_text()
+)
+"""Those under which cuBLAS is right on an H100 or H200."""
 
 SHARES: dict[str, dict[str, object]] = {
     "default": {"memory": "3Gi"},
@@ -147,12 +154,12 @@ def alone() -> Round:
 
 def answers() -> list[Round]:
     """A cap changes which kernels NVIDIA's libraries choose. Each is tried alone, outside any pod."""
-    sound, unsound = [6, 10, 12, 25, 50, 90, 100], [15, 20, 30, 33, 35, 40, 45, 55, 60, 66, 70, 75, 80]
+    tried = [6, 10, 12, 15, 20, 25, 27, 30, 33, 35, 40, 45, 50, 55, 60, 66, 70, 75, 80, 90, 100]
     works = {"resnet": RESNET, "batch 128": BULK, "encoder": Work("encoder"), "decoder": Work("decoder")}
-    doubted = tuple(f"cap {cap}" for cap in unsound)
+    doubted = tuple(f"cap {cap}" for cap in tried if cap not in SAFE_CAPS)
 
     def trials(work: Work) -> list[Trial]:
-        return at_loads({f"cap {cap}": Crew(work, 1, PLAIN).capped(cap) for cap in sorted(sound + unsound)}, [1])
+        return at_loads({f"cap {cap}": Crew(work, 1, PLAIN).capped(cap) for cap in tried}, [1])
 
     return [Round(f"answers of {name}", trials(work), 0.05, 1, doubted) for name, work in works.items()]
 

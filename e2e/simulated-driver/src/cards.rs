@@ -5,10 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::chips::Chip;
+
 pub const DRIVER_VERSION: &str = "580.178.04";
 pub const CUDA_VERSION: i32 = 13000;
-pub const COMPUTE_CAPABILITY: (i32, i32) = (9, 0);
-pub const MULTIPROCESSORS: u32 = 132;
 const MOST_CARDS: usize = 16;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -17,6 +17,7 @@ pub struct Card {
     pub uuid: [u8; 16],
     pub minor: usize,
     pub bytes: u64,
+    pub chip: Chip,
 }
 
 impl Card {
@@ -43,6 +44,7 @@ pub fn parse(description: &str, host: &str) -> Result<Vec<Card>> {
         // On real nodes too, a card's device node need not carry its index.
         minor: (index + 1) % kinds.len(),
         bytes: u64::from(gib) << 30,
+        chip: Chip::of(model),
     });
     Ok(cards.collect())
 }

@@ -4,6 +4,7 @@
 //! [`mps`] programs reach it through a [`link`] and speak the [`protocol`].
 
 pub mod cards;
+pub mod chips;
 pub mod devices;
 mod export;
 pub mod install;

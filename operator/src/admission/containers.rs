@@ -5,9 +5,8 @@ use std::{collections::HashSet, path::Path};
 use gpushare_api::{
     GpuShareSpec,
     names::{
-        COMPUTE_LIMIT_ENV, ENGINE_SIZING_ENV, MEMORY_LIMIT_ENV, MEMORY_RESOURCE, MPS_MOUNT, PIPE_DIRECTORY_ENV,
-        PRELOAD_ANNOTATION, PRELOAD_LIBRARY, PRIORITY_ENV, PYTHON_SPAWN_ENV, SPAWN_SAFE_MOUNT, VISIBLE_DEVICES_ENV,
-        memory_limit,
+        ENGINE_SIZING_ENV, MEMORY_LIMIT_ENV, MEMORY_RESOURCE, MPS_MOUNT, PIPE_DIRECTORY_ENV, PRELOAD_ANNOTATION,
+        PRELOAD_LIBRARY, PRIORITY_ENV, PYTHON_SPAWN_ENV, SPAWN_SAFE_MOUNT, VISIBLE_DEVICES_ENV, memory_limit,
     },
     share::{ComputePriority, PythonSpawn},
 };
@@ -15,7 +14,13 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, VolumeMount};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{Refusal, Settings, choose::Member, patch::Edits};
+use super::{
+    Refusal, Settings,
+    choose::Member,
+    compute_limit,
+    patch::Edits,
+    variables::{self, own_value},
+};
 
 /// The NVIDIA runtime's word for no GPU. CUDA images ask for all of them.
 pub const NO_GPU: &str = "void";
@@ -38,7 +43,7 @@ pub fn equip(
             check_mounts(member.container)?;
             give_share(member, share, edits);
         } else if member.whole_gpu(settings).is_none() {
-            set_variable(member, VISIBLE_DEVICES_ENV, Some(NO_GPU), edits);
+            variables::set(member, VISIBLE_DEVICES_ENV, Some(NO_GPU), edits);
         }
     }
     let sharers = || members.iter().filter(|member| member.shares_a_gpu);
@@ -75,18 +80,19 @@ fn give_share(member: &Member, share: Option<&GpuShareSpec>, edits: &mut Edits) 
     }
     let priority = |priority| if priority == ComputePriority::Low { "1" } else { "0" }.to_owned();
     // Where there is no value the plugin's applies, and the pod's own would hide that just the same.
+    let per_process = share.and_then(|share| Some(memory_limit(share.memory_per_process.as_ref()?.mib())));
+    variables::set(member, MEMORY_LIMIT_ENV, per_process.as_deref(), edits);
+    compute_limit::set(member, share.and_then(GpuShareSpec::requested_compute_limit), edits);
     for (name, value) in [
-        (MEMORY_LIMIT_ENV, share.and_then(|share| Some(memory_limit(share.memory_per_process.as_ref()?.mib())))),
-        (COMPUTE_LIMIT_ENV, share.and_then(|share| Some(share.compute_limit_percent?.to_string()))),
         (PRIORITY_ENV, share.and_then(|share| share.compute_priority.map(priority))),
         (PYTHON_SPAWN_ENV, Some(spawn_mode(share).to_owned())),
         (PIPE_DIRECTORY_ENV, None),
         (VISIBLE_DEVICES_ENV, None),
     ] {
-        set_variable(member, name, value.as_deref(), edits);
+        variables::set(member, name, value.as_deref(), edits);
     }
     if let Some(sizing) = engine_sizing(share) {
-        set_variable(member, ENGINE_SIZING_ENV, Some(sizing), edits);
+        variables::set(member, ENGINE_SIZING_ENV, Some(sizing), edits);
     }
 }
 
@@ -101,24 +107,6 @@ fn spawn_mode(share: Option<&GpuShareSpec>) -> &'static str {
 
 fn engine_sizing(share: Option<&GpuShareSpec>) -> Option<&'static str> {
     Some(if share?.engine_sizing? { ON } else { "off" })
-}
-
-/// The container's own setting stays, with a warning if it is not ours.
-fn set_variable(member: &Member, name: &str, value: Option<&str>, edits: &mut Edits) {
-    match (own_value(member.container, name), value) {
-        (None, Some(value)) => edits.append(&member.path(&["env"]), json!({"name": name, "value": value})),
-        (own @ Some(_), _) if own != value => {
-            let container = &member.container.name;
-            edits.warn(format!("the container {container:?} sets {name} itself, which overrides gpushare's setting"));
-        }
-        _ => {}
-    }
-}
-
-/// The last setting wins. One that comes from elsewhere reads as empty.
-fn own_value<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
-    let variable = container.env.iter().flatten().rfind(|variable| variable.name == name)?;
-    Some(variable.value.as_deref().unwrap_or_default())
 }
 
 /// Mounts the list of libraries to preload. The downward API makes a file of an annotation, with no other object.

@@ -4,12 +4,14 @@
 //! pod that another webhook has changed since, or that was copied from an admitted one, needs no special case.
 
 mod choose;
+mod compute_limit;
 mod containers;
 pub mod deletion;
 mod patch;
 mod refusal;
 mod sidecar;
 mod sidecar_resources;
+mod variables;
 
 use gpushare_api::{
     Size,

@@ -26,6 +26,13 @@ impl Edits {
         }
     }
 
+    /// Sets a field unless it has this value already.
+    pub fn ensure(&mut self, path: &[&str], value: impl Serialize) {
+        if self.pod.pointer(pointer(path).as_str()) != Some(&json!(value)) {
+            self.set(path, value);
+        }
+    }
+
     /// Sets a field, making the objects above it as needed.
     pub fn set(&mut self, path: &[&str], value: impl Serialize) {
         match path.split_last() {

@@ -137,7 +137,8 @@ impl Binder {
                 *slot = Some(turn);
                 return Err(Error::Refused(Refusal::NotServing));
             }
-            match cluster::bind(&self.client, &guest).await {
+            let compute_limit = desk.read().ledger.compute_limit(&guest);
+            match cluster::bind(&self.client, &guest, compute_limit).await {
                 Ok(()) => reservation.bound = true,
                 Err(error) if cluster::is_outdated(&error) => {}
                 Err(error) => return Err(Error::Api("write the binding", error)),

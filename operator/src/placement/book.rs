@@ -7,6 +7,7 @@ use std::{
 
 use gpushare_api::{
     GpuNode,
+    compute_limit::Chip,
     names::{ENABLED_LABEL, MEMORY_RESOURCE, SIDECAR_RESOURCE},
     node::{Health, Mode},
 };
@@ -48,6 +49,7 @@ pub struct Report {
 struct ReportedGpu {
     uuid: Arc<str>,
     model: Arc<str>,
+    chip: Chip,
     shareable: u32,
     healthy: bool,
     /// The contexts that the tenants may have among them.
@@ -72,6 +74,7 @@ impl Report {
             ReportedGpu {
                 uuid: gpu.uuid.as_str().into(),
                 model: models.entry(&gpu.model).or_insert_with(|| words(&gpu.model).into()).clone(),
+                chip: gpu.chip(),
                 shareable: gpu.shareable_gib,
                 healthy: gpu.health == Health::Healthy,
                 contexts: gpu.max_contexts.into(),
@@ -98,6 +101,10 @@ pub struct Book {
 impl Book {
     pub fn is_blank(&self) -> bool {
         self.guests.is_empty() && self.offer == Offer::default() && self.report == Report::default()
+    }
+
+    pub fn chip(&self, uuid: &str) -> Option<Chip> {
+        self.report.gpus.iter().find(|gpu| *gpu.uuid == *uuid).map(|gpu| gpu.chip)
     }
 
     /// Works out `room` and `nominees` anew. A pod sits where the kubelet put it, and until that is known, on its plan.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use gpushare_api::{
-    names::{MEMORY_RESOURCE, NOMINATED_NODE_ANNOTATION, SIDECAR_RESOURCE, WHOLE_RESOURCE},
+    names::{COMPUTE_LIMIT_ANNOTATION, MEMORY_RESOURCE, NOMINATED_NODE_ANNOTATION, SIDECAR_RESOURCE, WHOLE_RESOURCE},
     pod,
     record::Record,
     share::{Isolation, Placement},
@@ -123,6 +123,8 @@ pub struct Guest {
     pub node: Option<String>,
     /// The UUIDs of its GPUs, that of its shares first.
     pub plan: Vec<String>,
+    /// Until it is bound: the compute limit that its share asks for, if the one in force depends on the GPU.
+    pub requested_compute_limit: Option<u32>,
     /// The node on which pods are ending for it.
     pub nominated: Option<String>,
     /// It did not take the room that was made for it, which is therefore no longer kept.
@@ -159,6 +161,7 @@ impl Guest {
             },
             None => Self {
                 nominated: by_scheduler.or(pod.annotations().get(NOMINATED_NODE_ANNOTATION)).cloned(),
+                requested_compute_limit: requested_compute_limit(pod),
                 version: version(pod),
                 ..guest
             },
@@ -179,6 +182,12 @@ impl Guest {
     pub fn home(&self) -> Option<&str> {
         self.node.as_deref().or(self.nominated.as_deref().filter(|_| !self.lapsed && !self.leaving))
     }
+}
+
+/// Admission writes the annotation only into a pod whose containers read it.
+fn requested_compute_limit(pod: &Pod) -> Option<u32> {
+    pod.annotations().get(COMPUTE_LIMIT_ANNOTATION)?;
+    Record::of(pod)?.share?.spec.requested_compute_limit()
 }
 
 /// Among pods, a later change has a greater resource version.

@@ -1,6 +1,8 @@
 //! Placement's writes to pods.
 
-use gpushare_api::names::{NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RETRY_ANNOTATION};
+use gpushare_api::names::{
+    COMPUTE_LIMIT_ANNOTATION, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RETRY_ANNOTATION,
+};
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{
     Api, Client,
@@ -51,12 +53,15 @@ pub async fn evict(client: &Client, victim: &Guest, dry_run: bool) -> kube::Resu
     pods(client, &victim.key).evict(&victim.key.name, &params).await.map(drop)
 }
 
-/// Sets the node and the plan in one write, if the pod is still at the version that the ledger knows.
-pub async fn bind(client: &Client, guest: &Guest) -> kube::Result<()> {
+/// Sets the node, the plan and the compute limit in one write, if the pod is still at the version that the ledger knows.
+pub async fn bind(client: &Client, guest: &Guest, compute_limit: Option<u32>) -> kube::Result<()> {
     let Guest { key, uid, version, node, plan, .. } = guest;
     let mut metadata = json!({"name": key.name, "uid": uid, "resourceVersion": version.to_string()});
     if !plan.is_empty() {
         metadata["annotations"] = json!({PLANNED_GPU_ANNOTATION: plan.join(",")});
+    }
+    if let Some(percent) = compute_limit {
+        metadata["annotations"][COMPUTE_LIMIT_ANNOTATION] = percent.to_string().into();
     }
     let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"name": node}});
     pods(client, key)

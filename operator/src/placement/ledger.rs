@@ -271,6 +271,12 @@ impl Ledger {
         self.amend(key, |guest| (guest.stage == Stage::Reserved).then(|| Guest { stage: Stage::Sent, ..guest.clone() }))
     }
 
+    /// The compute limit for the pod's planned GPU, if the pod's limit depends on its GPU.
+    pub fn compute_limit(&self, guest: &Guest) -> Option<u32> {
+        let chip = self.book(guest.node.as_ref()?)?.chip(guest.shared_gpu()?)?;
+        Some(chip.limit_for(guest.requested_compute_limit?))
+    }
+
     pub fn release(&mut self, key: &Key) {
         self.amend(key, |guest| {
             let unbound = matches!(guest.stage, Stage::Reserved | Stage::Sent);

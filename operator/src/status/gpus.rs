@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use gpushare_api::{
     GpuShareSpec,
-    node::{Attachment, Gpu, GpuNodeStatus, Health, Mode},
+    compute_limit::Safety,
+    node::{Attachment, Gpu, GpuNodeStatus, Health, Mode, Tenant},
     share_status::RunningPod,
 };
 
@@ -86,11 +87,13 @@ impl NodeGpus {
                     model: gpu.model.clone(),
                     limit_gib,
                     compute_limit_percent: tenant.compute_limit_percent,
+                    compute_limit_safety: tenant.compute_limit_safety,
+                    compute_limit_message: tenant.compute_limit_message.clone(),
                     used_mib: tenant.used_mib,
                     peak_mib: tenant.peak_mib,
                     mps: tenant.mps,
                     outdated: false,
-                    problem: problem(gpu, tenant.mps),
+                    problem: problem(gpu, tenant),
                 };
                 let (pod_uid, is_healthy) = (tenant.pod_uid.clone(), gpu.health == Health::Healthy);
                 let holdings = node.holdings.entry(Key::new(&tenant.namespace, &tenant.pod)).or_default();
@@ -102,12 +105,15 @@ impl NodeGpus {
     }
 }
 
-fn problem(gpu: &Gpu, attachment: Attachment) -> Option<String> {
+fn problem(gpu: &Gpu, tenant: &Tenant) -> Option<String> {
     if gpu.health != Health::Healthy {
         let cause = gpu.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
         return Some(format!("its GPU is {:?}{cause}", gpu.health));
     }
     let outside = "a CUDA process runs outside MPS, where it only takes turns on the GPU: \
                    leave CUDA_MPS_PIPE_DIRECTORY in its environment as gpushare sets it";
-    (attachment == Attachment::Outside).then(|| outside.into())
+    if tenant.mps == Attachment::Outside {
+        return Some(outside.into());
+    }
+    tenant.compute_limit_message.clone().filter(|_| tenant.compute_limit_safety == Some(Safety::Unsafe))
 }

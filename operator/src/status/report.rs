@@ -4,6 +4,7 @@ use gpushare_api::{
     GpuShareSpec,
     condition::{READY, Verdict},
     names::{ENABLED_LABEL, SHARE_LABEL},
+    node::Attachment,
     share_status::{GpuShareStatus, MAX_LISTED, RunningPod, WaitingPod},
 };
 use k8s_openapi::jiff::Timestamp;
@@ -77,8 +78,13 @@ fn waiting_pod(name: &str, pod: &SharePod, holdings: &[&Holding]) -> WaitingPod 
 }
 
 fn readiness(status: &GpuShareStatus, worst: Option<&Holding>, spec: &GpuShareSpec, offers: &Offers) -> Verdict {
-    if let Some(Holding { is_healthy, entry: RunningPod { name, problem: Some(problem), .. }, .. }) = worst {
-        return Verdict::no(if *is_healthy { "OutsideMps" } else { "GpuUnhealthy" }, format!("pod {name}: {problem}"));
+    if let Some(Holding { is_healthy, entry: RunningPod { name, mps, problem: Some(problem), .. }, .. }) = worst {
+        let reason = match (is_healthy, mps) {
+            (false, _) => "GpuUnhealthy",
+            (true, Attachment::Outside) => "OutsideMps",
+            (true, _) => "UnsafeComputeLimit",
+        };
+        return Verdict::no(reason, format!("pod {name}: {problem}"));
     }
     match (offers.to(spec), status.waiting.first()) {
         (None, _) if offers.is_empty() => Verdict::no(

@@ -116,6 +116,28 @@ fn the_preload_library_is_mounted_unless_spawn_is_never_and_sizing_is_not_on() {
 }
 
 #[test]
+fn a_compute_limit_that_depends_on_the_gpu_starts_safe_and_can_be_replaced_at_bind() {
+    let (name, annotation) = ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "gpushare.dev/compute-limit-percent");
+    let share = json!({"memory": "2Gi", "computeLimitPercent": 43, "pythonSpawn": "Never"});
+    let (pod, warnings) = admitted_to(&share, json!({"name": "main"}));
+    let source = json!({"fieldRef": {"fieldPath": format!("metadata.annotations['{annotation}']")}});
+    assert_eq!(pod["spec"]["containers"][0]["env"][0], json!({"name": name, "valueFrom": source}));
+    assert_eq!((&pod["metadata"]["annotations"][annotation], warnings.len()), (&json!("27"), 0));
+
+    let mut copy = pod.clone();
+    copy["metadata"]["annotations"][annotation] = "43".into();
+    let again = admit(&from(copy.clone()), &surroundings(Some(from(share.clone())), vec![]), &settings()).unwrap();
+    json_patch::patch(&mut copy, &again.patch).unwrap();
+    assert_eq!((copy, again.warnings.len()), (pod, 0));
+
+    let own = json!({"name": name, "value": "43"});
+    let (pod, warnings) = admitted_to(&share, json!({"name": "main", "env": [own]}));
+    assert_eq!(pod["spec"]["containers"][0]["env"][0], own);
+    assert!(pod["metadata"]["annotations"][annotation].is_null());
+    assert!(warnings[0].contains("sets CUDA_MPS_ACTIVE_THREAD_PERCENTAGE itself"), "{warnings:?}");
+}
+
+#[test]
 fn a_refusal_quotes_the_pods_text_so_that_it_cannot_drive_a_terminal() {
     let pod = from(json!({"metadata": {"labels": {"gpushare.dev/share": "a\u{1b}[2J\nb"}}}));
     let message = admit(&pod, &Surroundings::default(), &settings()).unwrap_err().to_string();

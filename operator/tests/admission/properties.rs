@@ -58,7 +58,7 @@ fn pod() -> impl Strategy<Value = Value> {
 
 fn share() -> impl Strategy<Value = GpuShareSpec> {
     merged(vec![
-        json!([{"memoryPerProcess": "1Gi"}, {"computeLimitPercent": 25}, {"computePriority": "Low"}]),
+        json!([{"memoryPerProcess": "1Gi"}, {"computeLimitPercent": 25}, {"computeLimitPercent": 43}, {"computePriority": "Low"}]),
         json!([{"pythonSpawn": "Never"}, {"pythonSpawn": "Always"}, {"shmSize": "1G"}]),
         json!([{"engineSizing": true}, {"engineSizing": false}]),
         json!([{"containers": ["first"]}, {"containers": ["first", "second"]}, {"containers": ["native"]}]),

@@ -11,7 +11,7 @@ mod ptx;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;
 
-use simulated_driver::cards::{COMPUTE_CAPABILITY, CUDA_VERSION};
+use simulated_driver::cards::CUDA_VERSION;
 use simulated_driver::protocol::{Answer, CudaError};
 
 use crate::process::{Handle, with};
@@ -61,8 +61,8 @@ simulated_driver::export! {
         put(out, with(|p| p.attribute(device, attribute))?)
     }
     fn cuDeviceComputeCapability(major: *mut c_int, minor: *mut c_int, device: c_int) {
-        with(|p| p.card(device).map(drop))?;
-        put(major, COMPUTE_CAPABILITY.0).and(put(minor, COMPUTE_CAPABILITY.1))
+        let capability = with(|p| Ok(p.card(device)?.chip.compute_capability))?;
+        put(major, capability.0).and(put(minor, capability.1))
     }
 
     fn cuDevicePrimaryCtxRetain(out: *mut Handle, device: c_int) { put(out, with(|p| p.retain_primary(device))?) }

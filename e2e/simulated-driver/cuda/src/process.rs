@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
-use simulated_driver::cards::{COMPUTE_CAPABILITY, Card, MULTIPROCESSORS};
+use simulated_driver::cards::Card;
 use simulated_driver::devices;
 use simulated_driver::link::Link;
 use simulated_driver::mps::{self, Admission, Call, limits};
@@ -124,7 +124,7 @@ impl Process {
         nodes.extend(gpus.iter().filter_map(|gpu| devices::open(devices::node(&gpu.card)).ok()));
         kernel.ask::<()>(Request::Attach { server: admission.as_ref().map(|admission| admission.server) })?;
 
-        let limits = limits_of(admission.as_ref(), gpus.len());
+        let limits = limits_of(admission.as_ref(), &gpus);
         Ok(Self {
             kernel,
             control_daemon,
@@ -151,14 +151,15 @@ impl Process {
 
     pub fn attribute(&mut self, device: i32, attribute: u32) -> Answer<i32> {
         let multiprocessors = self.device(device)?.limits.multiprocessors;
+        let (major, minor) = self.card(device)?.chip.compute_capability;
         Ok(match attribute {
             1 => ptx::MOST_THREADS_IN_A_BLOCK as i32,
             10 => 32, // threads in a warp
             16 => multiprocessors.cast_signed(),
             20 => 0, // compute mode: default
             41 => 1, // unified addressing
-            75 => COMPUTE_CAPABILITY.0,
-            76 => COMPUTE_CAPABILITY.1,
+            75 => major,
+            76 => minor,
             133 => self.control_daemon.is_some().into(),
             _ => return Err(CudaError::InvalidValue),
         })
@@ -293,12 +294,13 @@ impl Process {
 }
 
 /// Outside MPS the environment limits nothing.
-fn limits_of(admission: Option<&Admission>, devices: usize) -> Vec<Limits> {
+fn limits_of(admission: Option<&Admission>, gpus: &[GpuReport]) -> Vec<Limits> {
+    let chips = gpus.iter().map(|gpu| gpu.card.chip);
     let Some(admission) = admission else {
-        return vec![Limits { bytes: None, multiprocessors: MULTIPROCESSORS }; devices];
+        return chips.map(|chip| Limits { bytes: None, multiprocessors: chip.multiprocessors }).collect();
     };
     let percentage = limits::thread_percentage().unwrap_or(100.0).min(admission.thread_percentage);
-    let multiprocessors = limits::multiprocessors(percentage);
     let memory = std::env::var("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT").unwrap_or_default();
-    limits::memory_limits(&memory, devices).into_iter().map(|bytes| Limits { bytes, multiprocessors }).collect()
+    let limits = chips.zip(limits::memory_limits(&memory, gpus.len()));
+    limits.map(|(chip, bytes)| Limits { bytes, multiprocessors: chip.multiprocessors_under(percentage) }).collect()
 }

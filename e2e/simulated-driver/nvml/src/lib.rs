@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use simulated_driver::cards::{COMPUTE_CAPABILITY, CUDA_VERSION, DRIVER_VERSION};
+use simulated_driver::cards::{CUDA_VERSION, DRIVER_VERSION};
 use simulated_driver::devices;
 use simulated_driver::link::Link;
 use simulated_driver::protocol::{Events, GpuReport, ProcessReport, Request};
@@ -150,9 +150,10 @@ simulated_driver::export! {
         put(current, 0).and(put(pending, 0))
     }
     fn nvmlDeviceGetCudaComputeCapability(device: Device, major: *mut c_int, minor: *mut c_int) {
-        gpu(device)?;
-        put(major, COMPUTE_CAPABILITY.0).and(put(minor, COMPUTE_CAPABILITY.1))
+        let capability = gpu(device)?.card.chip.compute_capability;
+        put(major, capability.0).and(put(minor, capability.1))
     }
+    fn nvmlDeviceGetNumGpuCores(device: Device, out: *mut c_uint) { put(out, gpu(device)?.card.chip.cuda_cores()) }
     fn nvmlDeviceGetMemoryInfo(device: Device, out: *mut [u64; 3]) {
         let gpu = gpu(device)?;
         put(out, [gpu.card.bytes, gpu.card.bytes.saturating_sub(gpu.used()), gpu.used()])

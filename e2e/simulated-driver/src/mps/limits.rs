@@ -1,7 +1,5 @@
 //! The limits that an MPS process takes from its environment.
 
-use crate::cards::MULTIPROCESSORS;
-
 /// `CUDA_MPS_ACTIVE_THREAD_PERCENTAGE`, if it is set to something that counts.
 pub fn thread_percentage() -> Option<f64> {
     parse_percentage(&std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok()?)
@@ -9,11 +7,6 @@ pub fn thread_percentage() -> Option<f64> {
 
 pub fn parse_percentage(text: &str) -> Option<f64> {
     text.trim().parse().ok().filter(|&percentage| percentage > 0.0 && percentage <= 100.0)
-}
-
-/// Multiprocessors are handed out in pairs, rounded down.
-pub fn multiprocessors(percentage: f64) -> u32 {
-    ((f64::from(MULTIPROCESSORS / 2) * percentage / 100.0) as u32).max(1) * 2
 }
 
 /// Reads `CUDA_MPS_PINNED_DEVICE_MEM_LIMIT` into a limit for each device. One bad entry drops them all.

@@ -1,0 +1,30 @@
+//! Gives a container its share's compute limit.
+//!
+//! A limit that is safe on every GPU is set as a plain value. Any other depends on the GPU, which is chosen later, and
+//! a pod's `env` cannot change by then. So the variable refers to an annotation, which placement can still replace.
+
+use gpushare_api::{
+    compute_limit::limit_for_any_gpu,
+    names::{COMPUTE_LIMIT_ANNOTATION, COMPUTE_LIMIT_ENV},
+    pod,
+};
+use serde_json::json;
+
+use super::{choose::Member, patch::Edits, variables};
+
+pub fn set(member: &Member, requested: Option<u32>, edits: &mut Edits) {
+    let Some(requested) = requested.filter(|requested| limit_for_any_gpu(*requested) != *requested) else {
+        let value = requested.map(|requested| requested.to_string());
+        return variables::set(member, COMPUTE_LIMIT_ENV, value.as_deref(), edits);
+    };
+    match pod::variable(member.container, COMPUTE_LIMIT_ENV) {
+        None => {
+            let source = json!({"fieldRef": {"fieldPath": pod::compute_limit_field_path()}});
+            edits.append(&member.path(&["env"]), json!({"name": COMPUTE_LIMIT_ENV, "valueFrom": source}));
+        }
+        Some(own) if pod::reads_compute_limit_annotation(own) => {}
+        Some(_) => return variables::warn_of_override(member, COMPUTE_LIMIT_ENV, edits),
+    }
+    // A copy of a bound pod brings the limit that was chosen for the original's GPU.
+    edits.ensure(&["metadata", "annotations", COMPUTE_LIMIT_ANNOTATION], limit_for_any_gpu(requested).to_string());
+}
