@@ -1,4 +1,4 @@
-//! Status conditions that change only when what they say does.
+//! Builds and reads status conditions. A condition keeps its transition time until its status flips.
 
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
@@ -7,7 +7,7 @@ use k8s_openapi::{
 
 pub const READY: &str = "Ready";
 
-/// What a condition says, without its bookkeeping.
+/// A condition's status, reason and message, without its type and time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub holds: bool,
@@ -16,12 +16,14 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    pub fn yes(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { holds: true, reason, message: message.into() }
+    /// A true condition. `reason` is a variant from [`crate::reason`].
+    pub fn yes(reason: impl Into<&'static str>, message: impl Into<String>) -> Self {
+        Self { holds: true, reason: reason.into(), message: message.into() }
     }
 
-    pub fn no(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { holds: false, reason, message: message.into() }
+    /// A false condition.
+    pub fn no(reason: impl Into<&'static str>, message: impl Into<String>) -> Self {
+        Self { holds: false, reason: reason.into(), message: message.into() }
     }
 
     /// The condition `kind`, with the transition time that it has in `previous` unless its value has flipped.
@@ -43,6 +45,7 @@ pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition
     conditions.iter().find(|condition| condition.type_ == kind)
 }
 
+/// Whether the condition `kind` is there and true.
 pub fn holds(conditions: &[Condition], kind: &str) -> bool {
     find(conditions, kind).is_some_and(|condition| condition.status == "True")
 }

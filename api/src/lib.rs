@@ -1,9 +1,10 @@
 //! The types and names that every part of gpushare agrees on. Nothing here does I/O.
 //!
-//! - [`share`] and [`share_status`]: the `GpuShare` that users write, and what is reported of it.
+//! - [`share`] and [`share_status`]: the `GpuShare` that users write, and what the operator reports of it.
 //! - [`node`]: the `GpuNode` that each device plugin writes.
-//! - [`record`] and [`pod`]: what a pod was admitted with, and what it asks of a node.
+//! - [`pod`]: what a pod requests. [`record`] and [`plan`]: what admission and placement write into its annotations.
 //! - [`compute_limit`]: which compute limits are safe on which GPU.
+//! - [`names`], [`condition`] and [`reason`]: labels, variables and paths, and the parts of conditions and events.
 
 #![forbid(unsafe_code)]
 
@@ -11,7 +12,9 @@ pub mod compute_limit;
 pub mod condition;
 pub mod names;
 pub mod node;
+pub mod plan;
 pub mod pod;
+pub mod reason;
 pub mod record;
 pub mod share;
 pub mod share_status;

@@ -9,28 +9,31 @@ pub const MODE_LABEL: &str = "gpushare.dev/mode";
 /// Node label, kept by the operator: `true` keeps the keeper on a node that still has MPS clients.
 pub const KEEPER_LABEL: &str = "gpushare.dev/keeper";
 
-/// Namespace label: the most GPUs that its shares may keep from others by their isolation.
+/// Label of the chart's own pods: which part of gpushare they are.
+pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
+
+/// Namespace label: the most GPUs that its shares may occupy with `isolation`.
 pub const MAX_ISOLATED_GPUS_LABEL: &str = "gpushare.dev/max-isolated-gpus";
 
 /// Pod annotation: the [`crate::record::Record`] of its admission.
 pub const RECORD_ANNOTATION: &str = "gpushare.dev/admitted";
 /// Pod annotation: the text of a share container's `/etc/ld.so.preload`.
 pub const PRELOAD_ANNOTATION: &str = "gpushare.dev/preload";
-/// Pod annotation: the UUID of the GPU that placement chose, or several with commas between, that of the shares first.
+/// Pod annotation: the [`crate::plan::Plan`], which names the GPUs that placement chose.
 pub const PLANNED_GPU_ANNOTATION: &str = "gpushare.dev/planned-gpu";
 /// Pod annotation: the compute limit in force, where it depends on the GPU. [`COMPUTE_LIMIT_ENV`] then refers to it.
 /// Admission writes a limit that is safe on any GPU, and placement replaces it once it has chosen one.
 pub const COMPUTE_LIMIT_ANNOTATION: &str = "gpushare.dev/compute-limit-percent";
-/// Pod annotation: the node on which pods of lower priority were ended for it.
+/// Pod annotation: the node on which pods of lower priority were evicted for it.
 pub const NOMINATED_NODE_ANNOTATION: &str = "gpushare.dev/nominated-node";
-/// Pod annotation: when placement last had the scheduler look at the waiting pod again.
+/// Pod annotation: when placement last made the scheduler retry the pending pod.
 pub const RETRY_ANNOTATION: &str = "gpushare.dev/retried-at";
 
 /// One GiB of one GPU, through MPS.
 pub const MEMORY_RESOURCE: &str = "gpushare.dev/memory-gib";
 /// A whole GPU, unless the chart gives it another name.
 pub const WHOLE_RESOURCE: &str = "gpushare.dev/gpu";
-/// The node's socket, for the sidecar.
+/// Gives the sidecar the device plugin's socket.
 pub const SIDECAR_RESOURCE: &str = "gpushare.dev/sidecar";
 
 pub const SIDECAR_CONTAINER: &str = "gpushare";
@@ -55,7 +58,7 @@ pub const PRELOAD_LIBRARY: &str = "/run/gpushare/spawn-safe/libgpushare_preload.
 /// In the sidecar: the folder with the node's socket.
 pub const NODE_MOUNT: &str = "/run/gpushare/node";
 
-/// The value of [`MEMORY_LIMIT_ENV`]. It has one entry, by ordinal: CUDA drops every limit over one entry it dislikes.
+/// The value of [`MEMORY_LIMIT_ENV`]. It has one entry, by ordinal: one bad entry makes CUDA ignore them all.
 pub fn memory_limit(mib: u64) -> String {
     format!("0={mib}M")
 }

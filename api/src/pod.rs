@@ -1,4 +1,4 @@
-//! What a pod asks of a node's GPUs, and how far it has come in getting it.
+//! Reads a pod: the GPU resources and variables of its containers, and whether the kubelet has admitted it.
 
 use k8s_openapi::api::core::v1::{Container, EnvVar, Pod};
 
@@ -21,7 +21,7 @@ pub fn requests<'a>(pod: &'a Pod, resource: &'a str) -> impl Iterator<Item = (&'
     containers(pod).map(|container| (container, amount(container, resource))).filter(|(_, amount)| *amount > 0)
 }
 
-/// The UUIDs of the GPUs that placement chose for the pod.
+/// The UUIDs of the GPUs that placement chose for the pod. [`crate::plan::Plan`] also tells which is shared.
 pub fn planned_gpus(pod: &Pod) -> impl Iterator<Item = &str> {
     let plan = pod.metadata.annotations.as_ref().and_then(|annotations| annotations.get(PLANNED_GPU_ANNOTATION));
     plan.into_iter().flat_map(|plan| plan.split(','))
@@ -43,6 +43,7 @@ pub fn variable<'a>(container: &'a Container, name: &str) -> Option<&'a EnvVar> 
     container.env.iter().flatten().rfind(|variable| variable.name == name)
 }
 
+/// Whether the pod's phase is final.
 pub fn has_ended(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }

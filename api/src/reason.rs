@@ -1,0 +1,88 @@
+//! The `reason` of every condition, event and waiting pod that gpushare writes.
+//!
+//! The fields themselves stay strings, so that a program can read a reason that a later release has added. A variant's
+//! name is its text, and users match on that: add variants, but never rename one.
+
+use strum::{Display, EnumString, IntoStaticStr};
+
+/// Of a GpuNode's condition `Ready`. It is true only with `Serving`.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, PartialEq)]
+pub enum NodeReadyReason {
+    Serving,
+    /// The first health checks are running.
+    Starting,
+    /// The device plugin is stopping or being replaced.
+    Stopping,
+    /// Another device plugin hands out the node's GPUs.
+    OtherPlugin,
+    DriverMissing,
+    NoHealthyGpu,
+    /// The kubelet has not accepted the device plugin yet.
+    NotRegistered,
+}
+
+/// Of a GpuNode's condition `KillProtection`. It is true only with `Holding`.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, PartialEq)]
+pub enum KillProtectionReason {
+    /// The keeper holds a dead client's GPU descriptors open until its kernels have finished.
+    Holding,
+    TurnedOff,
+    NoKeeper,
+    CannotCopyDescriptors,
+}
+
+/// Of a GpuNode's condition `KeeperUpToDate`. It is true only with `UpToDate`.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, PartialEq)]
+pub enum KeeperReason {
+    UpToDate,
+    Replacing,
+    /// The keeper is outdated, and is replaced once the node has no share pods.
+    WaitingForPods,
+}
+
+/// Of a GpuShare's condition `Ready`. It is true only with `NoPods` and `PodsRunning`.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, PartialEq)]
+pub enum ShareReadyReason {
+    NoPods,
+    PodsRunning,
+    /// No node offers a GPU for sharing.
+    NoGpus,
+    /// No GPU is of the share's `gpuModels`.
+    NoSuchModel,
+    /// No GPU has as much memory as the share asks for.
+    TooLarge,
+    PodsWaiting,
+    GpuUnhealthy,
+    /// A pod has a CUDA process that bypasses MPS.
+    OutsideMps,
+    UnsafeComputeLimit,
+}
+
+/// Of an entry in a GpuShare's `status.waiting`, where neither the scheduler nor the kubelet has given one.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, PartialEq)]
+pub enum WaitingReason {
+    /// The pod has no node yet.
+    Pending,
+    /// The pod has a node, and its containers have not started.
+    Starting,
+    GpuUnhealthy,
+    /// The pod runs, but its node's device plugin has not reported its GPU.
+    NotReported,
+}
+
+/// Of an event on a pod or a GpuNode.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, Ord, PartialEq, PartialOrd)]
+pub enum EventReason {
+    /// The GPU's MPS server broke, and with it the CUDA processes on that GPU.
+    GpuFault,
+    /// The hardware or its set-up is at fault.
+    GpuFailed,
+    GpuRecovered,
+    /// A process was killed for taking its container past its share.
+    GpuMemoryExceeded,
+    GpuProcessOutsideMps,
+    UnsafeComputeLimit,
+    UntestedComputeLimit,
+    /// The pod was evicted to make room on a GPU for one of higher priority.
+    Preempted,
+}
