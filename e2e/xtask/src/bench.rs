@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
+    artifacts::Artifacts,
     cluster, kit,
-    parts::Parts,
     shell::{Run, cmd, progress},
     spawn_safe,
     workspace::Workspace,
@@ -22,7 +22,7 @@ enum Suite {
     Gpu,
     /// Pod start, admission, memory and scale, in the local cluster
     Control,
-    /// The scheduler's questions to placement, with thousands of nodes
+    /// The scheduler extender's answers, with thousands of nodes
     Placement,
     /// What spawn safety adds to a program's start
     SpawnSafe,
@@ -65,7 +65,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
         worst = worst.max(match suite {
             Suite::Gpu => {
                 ensure!(can_run_gpu, "this machine has no NVIDIA GPU: `xtask gpu --pack` packs for one that has");
-                // Ended workers must soon give their contexts back, or the next round's would find none.
+                // Workers that exit must release their MPS contexts soon, or the next round would run out of them.
                 let set = vec!["keeper.holdSeconds=1".into()];
                 let gpus = options.simulated.then(|| "80".into());
                 let cluster = cluster::Options { real: !options.simulated, gpus, set, ..Default::default() };
@@ -103,7 +103,7 @@ fn in_cluster(
     out: &Path,
 ) -> Result<u8> {
     cluster::check_machine()?;
-    let (parts, _keep) = Parts::gather(workspace, !options.simulated)?;
+    let (artifacts, _temp_dir) = Artifacts::prepare(workspace, !options.simulated)?;
     let logs = tempfile::tempdir()?;
     let folders = env::join_paths(["e2e/bench", "e2e/scenarios"].map(|folder| workspace.root.join(folder)))?;
     let (folders, python) = (format!("PYTHONPATH={}", folders.display()), options.python.display().to_string());
@@ -113,7 +113,7 @@ fn in_cluster(
     cluster.command.extend(options.parts.clone());
     cluster.set.extend(options.set.clone());
     cluster.logs = Some(logs.path().to_owned());
-    let status = cluster::run(&parts, cluster, None);
+    let status = cluster::run(&artifacts, cluster, None);
     cmd!("tar", "-czf", out.join(format!("{package}-logs.tar.gz")), "-C", logs.path(), ".").read()?;
     status
 }

@@ -8,8 +8,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
+    artifacts::Artifacts,
     images,
-    parts::Parts,
     shell::{Run, cmd, copy, pipe, progress, write},
     spawn_safe,
     workspace::Workspace,
@@ -21,15 +21,15 @@ const KIT_COMPRESSION: [&str; 3] = ["--threads=1", "--x86", "--lzma2=preset=3,di
 const SOURCES: [&str; 2] = ["charts/gpushare", "LICENSE"];
 
 pub fn pack(workspace: &Workspace, release: bool, into: &Path) -> Result<()> {
-    let (parts, _keep) = Parts::gather(workspace, release)?;
-    let mut pieces = kit_pieces(workspace, &parts.kit)?;
+    let (artifacts, _temp_dir) = Artifacts::prepare(workspace, release)?;
+    let mut pieces = kit_pieces(workspace, &artifacts.kit)?;
     let names: Vec<_> = pieces.iter().filter_map(|piece| piece.file_name()?.to_str()).collect();
     let script = include_str!("unpack.sh").replace("KIT_PIECES", &names.join(" "));
 
     progress("Packing the programs");
     let scratch = tempfile::tempdir()?;
     let (tree, archive) = (scratch.path().join("tree"), scratch.path().join("programs.tar.xz"));
-    copy(&parts.programs, tree.join("programs"))?;
+    copy(&artifacts.programs, tree.join("programs"))?;
     fs::rename(tree.join("programs/xtask"), tree.join("xtask"))?;
     fs::remove_file(tree.join("programs/crdgen"))?;
     SOURCES.iter().try_for_each(|source| copy(workspace.source(source), tree.join(source)))?;
@@ -50,7 +50,7 @@ pub fn pack(workspace: &Workspace, release: bool, into: &Path) -> Result<()> {
     Ok(())
 }
 
-/// What changes only with a pin, as pieces of one archive.
+/// The files that change only with a pinned version, as pieces of one archive.
 fn kit_pieces(workspace: &Workspace, kit: &Path) -> Result<Vec<PathBuf>> {
     let folders = [kit.to_owned(), images::base_layer(workspace)?, images::python_layer(workspace)?];
     let names = folders.each_ref().map(|folder| folder.file_name().unwrap_or_default());

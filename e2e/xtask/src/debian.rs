@@ -1,6 +1,6 @@
 //! Unpacks Debian packages into a folder, with package lists of its own, so that nothing is installed on the machine.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
 
 use anyhow::Result;
 use tempfile::TempDir;
@@ -79,4 +79,13 @@ impl Apt {
         let plan = self.get().args(["install", "--simulate", "--no-install-recommends"]).args(packages).read()?;
         Ok(plan.lines().filter_map(|line| Some(line.strip_prefix("Inst ")?.split(' ').next()?.to_owned())).collect())
     }
+}
+
+/// Makes `/bin` and its like links into `/usr`, so that a package finds its files under either name.
+pub fn merge_usr(tree: &Path) -> Result<()> {
+    for dir in ["bin", "sbin", "lib", "lib64"] {
+        fs::create_dir_all(tree.join("usr").join(dir))?;
+        symlink(Path::new("usr").join(dir), tree.join(dir))?;
+    }
+    Ok(())
 }

@@ -8,10 +8,9 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
-    bundle, cluster,
-    parts::Parts,
-    scenarios,
-    shell::{Run, cmd, interrupted, progress},
+    artifacts::Artifacts,
+    bundle, cluster, scenarios,
+    shell::{Run, cmd, interrupted, progress, timeout_setting},
     workspace::Workspace,
 };
 
@@ -54,20 +53,20 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     // SAFETY: no other thread has been started yet.
     unsafe {
         env::set_var("GPUSHARE_OUT", &out);
-        // A GPU's time is dear, and its machine is quick.
-        env::set_var("GPUSHARE_PATIENCE", env::var_os("GPUSHARE_PATIENCE").unwrap_or("90".into()));
+        // GPU machines are fast and expensive, so a failing test should give up sooner.
+        env::set_var("GPUSHARE_TIMEOUT", timeout_setting().unwrap_or("90".into()));
     }
 
     let groups = scenarios::groups(&options.python, "e2e/gpu", &options.filters)?;
     ensure!(!groups.is_empty(), "nothing in e2e/gpu has {} in its name", options.filters.join(" or "));
-    let (parts, _keep) = Parts::gather(workspace, options.release)?;
+    let (artifacts, _temp_dir) = Artifacts::prepare(workspace, options.release)?;
     let logs = tempfile::tempdir()?;
     let mut worst = 0;
     for (index, group) in groups.iter().enumerate().take_while(|_| !interrupted()) {
         let mut cluster = group.cluster(&options.python, &options.pytest_flags);
         cluster.real = !options.simulated;
         cluster.logs = Some(logs.path().join(format!("cluster-{}", index + 1)));
-        worst = worst.max(cluster::run(&parts, cluster, None)?);
+        worst = worst.max(cluster::run(&artifacts, cluster, None)?);
         cmd!("tar", "-czf", out.join("logs.tar.gz"), "-C", logs.path(), ".").read()?;
     }
     progress(format!("Figures and logs are in {}", out.display()));

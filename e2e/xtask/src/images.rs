@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     archive::{Image, write_layer},
-    debian::Apt,
+    debian::{Apt, merge_usr},
     kit::KUBERNETES_VERSION,
     shell::{Run, cmd, copy, progress, write},
     spawn_safe,
@@ -34,15 +34,6 @@ const BASE_FILES: [(&str, &str); 3] = [
 ];
 /// Python depends on these only to install itself.
 const INSTALLERS: [&str; 5] = ["dpkg", "tar", "tzdata", "debconf", "perl-base"];
-
-/// Makes `/bin` and its like links into `/usr`, so that a package finds its files under either name.
-pub fn merge_usr(tree: &Path) -> Result<()> {
-    for dir in ["bin", "sbin", "lib", "lib64"] {
-        fs::create_dir_all(tree.join("usr").join(dir))?;
-        symlink(Path::new("usr").join(dir), tree.join(dir))?;
-    }
-    Ok(())
-}
 
 fn cached_layer(
     workspace: &Workspace,
@@ -116,7 +107,7 @@ pub fn product(workspace: &Workspace, name: String, programs: &Path, release: bo
 }
 
 /// The pause and workload images, and a kube-scheduler image called `scheduler`.
-pub fn companions(workspace: &Workspace, kit: &Path, scheduler: String) -> Result<Vec<Image>> {
+pub fn support_images(workspace: &Workspace, kit: &Path, scheduler: String) -> Result<Vec<Image>> {
     let base = base_layer(workspace)?;
     let scheduler_layer = cached_layer(workspace, "scheduler-layer", kit.file_name(), |tree| {
         copy(kit.join("bin/kube-scheduler"), tree.join("usr/local/bin/kube-scheduler"))

@@ -1,4 +1,4 @@
-//! The programs that tests need from elsewhere: those of the local cluster, and several Pythons.
+//! Downloads the third-party programs that tests need: the local cluster's (the "kit"), Prometheus and several Pythons.
 
 use std::{
     path::{Path, PathBuf},
@@ -8,11 +8,13 @@ use std::{
 use anyhow::Result;
 
 use crate::{
-    cluster::KIT,
-    debian::Apt,
+    debian::{Apt, merge_usr},
     shell::{Run, cmd, copy, progress},
     workspace::Workspace,
 };
+
+/// Where every node of the local cluster mounts the folder that [`install`] returns.
+pub const KIT_DIR: &str = "/var/lib/local-cluster/kit";
 
 pub const KUBERNETES_VERSION: &str = "1.34.3";
 const CONDA_PACKAGES: [&str; 3] = ["kubernetes-helm==4.2.0", "runc==1.4.1", "libseccomp==2.6.0"];
@@ -79,17 +81,18 @@ pub fn prometheus(workspace: &Workspace) -> Result<PathBuf> {
 }
 
 pub fn install(workspace: &Workspace) -> Result<PathBuf> {
-    let recipe = (KUBERNETES_VERSION, CONDA_PACKAGES, CONDA_FILES, DEBIAN_RELEASE, DEBIAN_PACKAGES, DEBIAN_FILES, KIT);
+    let recipe =
+        (KUBERNETES_VERSION, CONDA_PACKAGES, CONDA_FILES, DEBIAN_RELEASE, DEBIAN_PACKAGES, DEBIAN_FILES, KIT_DIR);
     workspace.cache.folder("kit", recipe, |kit| {
         progress(format!("Downloading Kubernetes {KUBERNETES_VERSION}, Helm, containerd and etcd"));
         let conda = tempfile::tempdir_in(kit)?;
         // runc looks for libseccomp under the prefix that it was installed for, which is where nodes mount the kit.
         let kubernetes = ["server", "client"].map(|part| format!("kubernetes-{part}=={KUBERNETES_VERSION}"));
-        conda_install(workspace, conda.path(), Path::new(KIT))?.args(kubernetes).args(CONDA_PACKAGES).read()?;
+        conda_install(workspace, conda.path(), Path::new(KIT_DIR))?.args(kubernetes).args(CONDA_PACKAGES).read()?;
         CONDA_FILES.iter().try_for_each(|file| copy(conda.path().join(file), kit.join(file)))?;
 
         let debian = tempfile::tempdir_in(kit)?;
-        crate::images::merge_usr(debian.path())?;
+        merge_usr(debian.path())?;
         Apt::release(DEBIAN_RELEASE)?.unpack(&DEBIAN_PACKAGES, debian.path())?;
         DEBIAN_FILES.iter().try_for_each(|(from, to)| copy(debian.path().join(from), kit.join(to)))
     })

@@ -1,8 +1,9 @@
 //! `cargo xtask`: builds, packages and tests gpushare. docs/development.md is its manual.
 //!
-//! The same program serves inside the local cluster, under the names `local-cluster` and `runc`.
+//! The same program also runs inside the local cluster, under the names `local-cluster` and `runc`.
 
 mod archive;
+mod artifacts;
 mod bench;
 mod bundle;
 mod cache;
@@ -12,13 +13,13 @@ mod debian;
 mod gpu;
 mod images;
 mod kit;
-mod parts;
 mod reference;
 mod scenarios;
 mod shell;
 mod soak;
 mod spawn_safe;
 mod test;
+mod upgrade;
 mod workspace;
 
 use std::{env, path::PathBuf, process::ExitCode};
@@ -26,7 +27,7 @@ use std::{env, path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::{parts::Parts, shell::cmd, workspace::Workspace};
+use crate::{artifacts::Artifacts, shell::cmd, workspace::Workspace};
 
 /// Builds, packages and tests gpushare.
 #[derive(Parser)]
@@ -68,7 +69,7 @@ enum Task {
     Gpu(gpu::Options),
     /// Run a benchmark, with optimised programs
     Bench(bench::Options),
-    /// Start and end pods and kill gpushare's own parts at random, then look for lost room, stuck pods and growth
+    /// Start and delete pods and kill gpushare's own components at random, then look for leaked GPU memory, stuck pods and growth
     Soak(soak::Options),
 }
 
@@ -88,7 +89,7 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<u8> {
     let start = env::var_os("CARGO_MANIFEST_DIR").map_or_else(env::current_dir, |dir| Ok(dir.into()))?;
     let workspace = Workspace::find(&start)?;
-    forget_cargo_run(&workspace)?;
+    remove_cargo_run_variables(&workspace)?;
     match task {
         Task::Demo => {
             let command = vec![workspace.root.join("e2e/demo/show").display().to_string()];
@@ -111,8 +112,8 @@ fn run(task: Task) -> Result<u8> {
 
 fn run_cluster(workspace: &Workspace, options: cluster::Options, release: bool) -> Result<u8> {
     cluster::check_machine()?;
-    let (parts, _keep) = Parts::gather(workspace, release)?;
-    cluster::run(&parts, options, None)
+    let (artifacts, _temp_dir) = Artifacts::prepare(workspace, release)?;
+    cluster::run(&artifacts, options, None)
 }
 
 fn write_image(workspace: &Workspace, name: String, output: Option<PathBuf>, dev: bool) -> Result<()> {
@@ -124,9 +125,9 @@ fn write_image(workspace: &Workspace, name: String, output: Option<PathBuf>, dev
     Ok(())
 }
 
-/// Takes back what `cargo run` added to the environment. Build scripts that watch those variables would run again
+/// Removes what `cargo run` added to the environment. Build scripts that watch those variables would run again
 /// in every build that we start, and the library path would offer the simulated driver to every program.
-fn forget_cargo_run(workspace: &Workspace) -> Result<()> {
+fn remove_cargo_run_variables(workspace: &Workspace) -> Result<()> {
     let added = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     let libraries = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let libraries = env::join_paths(env::split_paths(&libraries).filter(|dir| !dir.starts_with(&workspace.target)))?;

@@ -73,16 +73,20 @@ pub fn progress(step: impl Display) {
 }
 
 /// Generous, because a machine that compiles meanwhile can be many times slower than an idle one.
-pub static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
-    Duration::from_secs(std::env::var("GPUSHARE_PATIENCE").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(300))
-});
+pub static WAIT_TIMEOUT: LazyLock<Duration> =
+    LazyLock::new(|| Duration::from_secs(timeout_setting().and_then(|seconds| seconds.parse().ok()).unwrap_or(300)));
 
-/// Repeats `attempt`, ever more slowly, until it succeeds.
+/// The seconds that the user allows for each wait. The second variable is the name that release 0.1 documented.
+pub fn timeout_setting() -> Option<String> {
+    ["GPUSHARE_TIMEOUT", "GPUSHARE_PATIENCE"].iter().find_map(|name| std::env::var(name).ok())
+}
+
+/// Retries `attempt`, with back-off, until it succeeds or [`WAIT_TIMEOUT`] has passed.
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let began = Instant::now();
     loop {
         match attempt() {
-            Err(_) if began.elapsed() < *PATIENCE => {
+            Err(_) if began.elapsed() < *WAIT_TIMEOUT => {
                 thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(20), Duration::from_millis(500)));
             }
             result => return result.with_context(|| format!("gave up waiting for {what}")),
@@ -92,7 +96,7 @@ pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// Notes that the user has asked us to stop, in a way that we caught in order to clean up.
+/// Records that a signal to stop was caught, so that no further suite starts.
 pub fn interrupt() {
     INTERRUPTED.store(true, Ordering::Relaxed);
 }

@@ -6,7 +6,7 @@ use crate::{cluster, workspace::Workspace};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// How long the mischief lasts; the checks between its rounds come on top
+    /// How long the disruptions last; the checks between rounds take extra time
     #[arg(long, default_value_t = 20.0)]
     minutes: f64,
     /// Decides what is done, and in which order

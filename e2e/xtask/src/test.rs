@@ -13,17 +13,19 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
-    cluster, crds, kit,
-    parts::Parts,
-    reference,
+    artifacts::Artifacts,
+    cluster, crds, kit, reference,
     scenarios::{self, selects},
     shell::{Run, cmd, interrupted, progress},
+    upgrade,
     workspace::Workspace,
 };
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Run only what has one of these in its name: `lint`, `rust`, `spawn-safe`, `conformance`, or a scenario's file or test
+    ///
+    /// `upgrade` runs only when it is named: it upgrades a running release 0.1 to this checkout, and rolls back.
     filters: Vec<String>,
     /// How many suites and clusters run at once [default: one more than the CPUs, up to 6]
     #[arg(long, short)]
@@ -42,22 +44,22 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     let began = Instant::now();
     cluster::check_machine()?;
     std::env::set_current_dir(&workspace.root)?;
-    let (parts, _keep) = thread::scope(|scope| {
-        // Only to have them by the time the build ends: a failure shows where they are needed.
+    let (artifacts, _temp_dir) = thread::scope(|scope| {
+        // These only download ahead, during the build. A failure is reported later, where the files are needed.
         scope.spawn(|| kit::prometheus(workspace).ok());
         if selects(&options.filters, "spawn-safe") {
             scope.spawn(|| kit::pythons(workspace, &kit::TESTED_PYTHONS).ok());
         }
-        Parts::gather(workspace, false)
+        Artifacts::prepare(workspace, false)
     })?;
     let tools = workspace.python_tools()?;
     let linted = selects(&options.filters, "lint");
-    let mut failed = if linted { lint(workspace, &parts, &tools) } else { Vec::new() };
+    let mut failed = if linted { lint(workspace, &artifacts, &tools) } else { Vec::new() };
 
-    let suites = suites(workspace, &parts, &tools.join("python"), options)?;
+    let suites = suites(workspace, &artifacts, &tools.join("python"), options)?;
     ensure!(linted || !suites.is_empty(), "nothing has {} in its name", options.filters.join(" or "));
     let jobs = options.jobs.map_or((thread::available_parallelism()?.get() + 1).min(6), NonZeroUsize::get);
-    failed.extend(run_all(&parts, suites, jobs));
+    failed.extend(run_all(&artifacts, suites, jobs));
 
     ensure!(!interrupted(), "interrupted");
     ensure!(failed.is_empty(), "these failed:\n  {}", failed.join("\n  "));
@@ -66,7 +68,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
 }
 
 /// Returns the checks that failed.
-fn lint(workspace: &Workspace, parts: &Parts, tools: &Path) -> Vec<String> {
+fn lint(workspace: &Workspace, artifacts: &Artifacts, tools: &Path) -> Vec<String> {
     let checks: [(&str, &dyn Fn() -> Result<()>); 8] = [
         ("cargo fmt", &|| workspace.cargo().args(["fmt", "--all", "--check"]).show()),
         ("ruff format", &|| cmd!(tools.join("ruff"), "format", "--check").show()),
@@ -74,7 +76,7 @@ fn lint(workspace: &Workspace, parts: &Parts, tools: &Path) -> Vec<String> {
         ("mypy", &|| cmd!(tools.join("mypy")).show()),
         ("crds", &|| crds::run(workspace, true)),
         ("reference", &|| reference::run(workspace, true)),
-        ("helm lint", &|| cmd!(parts.tool("helm"), "lint", "--strict", parts.chart).show()),
+        ("helm lint", &|| cmd!(artifacts.tool("helm"), "lint", "--strict", artifacts.chart).show()),
         ("clippy", &|| workspace.cargo().args(["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"]).show()),
     ];
     let failed = checks.into_iter().filter(|(name, check)| {
@@ -84,8 +86,16 @@ fn lint(workspace: &Workspace, parts: &Parts, tools: &Path) -> Vec<String> {
     failed.map(|(name, _)| name.to_owned()).collect()
 }
 
-fn suites(workspace: &Workspace, parts: &Parts, python: &Path, options: &Options) -> Result<Vec<(String, Suite)>> {
-    let groups = scenarios::groups(python, "e2e/scenarios", &options.filters)?;
+fn suites(
+    workspace: &Workspace,
+    artifacts: &Artifacts,
+    python: &Path,
+    options: &Options,
+) -> Result<Vec<(String, Suite)>> {
+    // `upgrade` names a suite. As a filter it would also select every scenario that mentions an upgrade.
+    let (upgrades, filters): (Vec<_>, Vec<_>) = options.filters.iter().cloned().partition(|name| name == "upgrade");
+    let only_upgrade = !upgrades.is_empty() && filters.is_empty();
+    let groups = if only_upgrade { Vec::new() } else { scenarios::groups(python, "e2e/scenarios", &filters)? };
     let prometheus = format!("GPUSHARE_PROMETHEUS={}", kit::prometheus(workspace)?.display());
     let clusters = groups.iter().map(|group| {
         let mut cluster = group.cluster(python, &options.pytest_flags);
@@ -99,14 +109,14 @@ fn suites(workspace: &Workspace, parts: &Parts, python: &Path, options: &Options
         let mut tests = workspace.cargo();
         // Tests of the chart render it with Helm.
         let path = std::env::var("PATH")?;
-        tests.env("PATH", format!("{}:{path}", parts.kit.join("bin").display()));
+        tests.env("PATH", format!("{}:{path}", artifacts.kit.join("bin").display()));
         tests.args(["test", "--workspace", "--no-fail-fast"]);
         suites.push(("rust".into(), Suite::Command(tests)));
     }
     for (name, folder, gpus) in [("spawn-safe", "spawn-safe/tests", "16"), ("conformance", "e2e/conformance", "2x16")] {
         if selects(&options.filters, name) {
             let mut pytest = cmd!("e2e/simulated-driver/with-gpus", "--gpus", gpus, python, "-m", "pytest", folder);
-            pytest.args(&options.pytest_flags).env("SIMULATED_GPU", parts.programs.join("simulated-gpu"));
+            pytest.args(&options.pytest_flags).env("SIMULATED_GPU", artifacts.programs.join("simulated-gpu"));
             if name == "spawn-safe" {
                 pytest.env(
                     "GPUSHARE_TEST_PYTHONS",
@@ -116,13 +126,16 @@ fn suites(workspace: &Workspace, parts: &Parts, python: &Path, options: &Options
             suites.push((name.into(), Suite::Command(pytest)));
         }
     }
+    if !upgrades.is_empty() {
+        suites.push(("upgrade".into(), Suite::Cluster(upgrade::cluster(workspace, python, &options.pytest_flags)?)));
+    }
     // The shortest clusters are last, so that all jobs end together.
     suites.extend(clusters);
     Ok(suites)
 }
 
 /// Returns the suites that failed. Each one's output is printed whole when it ends, unless they run one at a time.
-fn run_all(parts: &Parts, suites: Vec<(String, Suite)>, jobs: usize) -> Vec<String> {
+fn run_all(artifacts: &Artifacts, suites: Vec<(String, Suite)>, jobs: usize) -> Vec<String> {
     let jobs = jobs.min(suites.len());
     let (queue, failed) = (Mutex::new(suites.into_iter()), Mutex::new(Vec::new()));
     let next = || queue.lock().unwrap().next().filter(|_| !interrupted());
@@ -132,7 +145,8 @@ fn run_all(parts: &Parts, suites: Vec<(String, Suite)>, jobs: usize) -> Vec<Stri
                 while let Some((name, suite)) = next() {
                     progress(format!("Started: {name}"));
                     let began = Instant::now();
-                    let result = if jobs == 1 { run_one(parts, suite, None) } else { run_captured(parts, suite) };
+                    let result =
+                        if jobs == 1 { run_one(artifacts, suite, None) } else { run_captured(artifacts, suite) };
                     match result {
                         Ok(()) => progress(format!("Passed in {} s: {name}", began.elapsed().as_secs())),
                         Err(error) => {
@@ -147,16 +161,16 @@ fn run_all(parts: &Parts, suites: Vec<(String, Suite)>, jobs: usize) -> Vec<Stri
     failed.into_inner().unwrap()
 }
 
-fn run_captured(parts: &Parts, suite: Suite) -> Result<()> {
+fn run_captured(artifacts: &Artifacts, suite: Suite) -> Result<()> {
     let log = tempfile::NamedTempFile::new()?;
-    let result = run_one(parts, suite, Some(File::options().append(true).open(&log)?));
+    let result = run_one(artifacts, suite, Some(File::options().append(true).open(&log)?));
     print!("{}", String::from_utf8_lossy(&fs::read(&log)?));
     result
 }
 
-fn run_one(parts: &Parts, suite: Suite, output: Option<File>) -> Result<()> {
+fn run_one(artifacts: &Artifacts, suite: Suite, output: Option<File>) -> Result<()> {
     let passed = match suite {
-        Suite::Cluster(options) => cluster::run(parts, options, output)? == 0,
+        Suite::Cluster(options) => cluster::run(artifacts, options, output)? == 0,
         Suite::Command(mut command) => {
             if let Some(output) = output {
                 command.stdout(output.try_clone()?).stderr(output);

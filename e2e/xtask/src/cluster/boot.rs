@@ -12,57 +12,59 @@ use std::{
 use anyhow::Result;
 
 use super::{
-    CONTROL, Plan, SHARED, chart,
+    chart,
+    config::{CONTROL, NodeConfig, SHARED_DIR},
+    containerd,
     control_plane::{self, kubectl},
-    mounts, network,
+    filesystem, network,
     node::{self, Service},
     service,
 };
-use crate::shell::{PATIENCE, Run, cmd, join, progress, wait_for};
+use crate::shell::{Run, WAIT_TIMEOUT, cmd, join, progress, wait_for};
 
-pub fn run(plan: &Plan) -> Result<u8> {
+pub fn run(config: &NodeConfig) -> Result<u8> {
     let began = Instant::now();
-    progress(format!("Starting {}", plan.node_name()));
-    mounts::prepare(plan)?;
-    network::prepare(plan.node)?;
-    if plan.node == 1 {
-        prepare_tools(plan)?;
+    progress(format!("Starting {}", config.node_name()));
+    filesystem::prepare(config)?;
+    network::prepare(config.node)?;
+    if config.node == 1 {
+        prepare_tools(config)?;
         control_plane::write_credentials()?;
     }
-    node::configure(plan)?;
-    start(plan)?;
+    node::configure(config)?;
+    start(config)?;
     progress(format!("Ready after {} s", began.elapsed().as_secs()));
 
-    let error = Command::new(&plan.options.command[0]).args(&plan.options.command[1..]).exec();
-    eprintln!("error: cannot run {}: {error}", plan.options.command[0]);
+    let error = Command::new(&config.options.command[0]).args(&config.options.command[1..]).exec();
+    eprintln!("error: cannot run {}: {error}", config.options.command[0]);
     Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 })
 }
 
-fn start(plan: &Plan) -> Result<()> {
-    node::start_runtime(plan)?;
-    let images = [&plan.parts.companions[..], std::slice::from_ref(&plan.parts.product)].concat();
+fn start(config: &NodeConfig) -> Result<()> {
+    node::start_runtime(config)?;
+    let images = [&config.artifacts.support_images[..], std::slice::from_ref(&config.artifacts.product)].concat();
     thread::scope(|scope| {
-        let import = scope.spawn(|| node::import(&images));
-        if plan.node == 1 {
+        let import = scope.spawn(|| containerd::import(&images));
+        if config.node == 1 {
             control_plane::start()?;
         }
         join(import)
     })?;
-    Service::Kubelet.start(plan)?;
-    wait_until_ready(plan).inspect_err(|_| explain())?;
-    if plan.node == 1 && !plan.options.no_install {
-        chart::install(plan).inspect_err(|error| {
+    Service::Kubelet.start(config)?;
+    wait_until_ready(config).inspect_err(|_| print_diagnostics())?;
+    if config.node == 1 && !config.options.no_install {
+        chart::install(config).inspect_err(|error| {
             if error.to_string().starts_with("gave up") {
-                explain();
+                print_diagnostics();
             }
         })?;
     }
     Ok(())
 }
 
-fn wait_until_ready(plan: &Plan) -> Result<()> {
-    let timeout = format!("--timeout={}s", PATIENCE.as_secs());
-    let node = format!("node/{}", plan.node_name());
+fn wait_until_ready(config: &NodeConfig) -> Result<()> {
+    let timeout = format!("--timeout={}s", WAIT_TIMEOUT.as_secs());
+    let node = format!("node/{}", config.node_name());
     for state in ["--for=create", "--for=condition=Ready"] {
         kubectl().args(["wait", state, &node, &timeout]).read()?;
     }
@@ -75,38 +77,39 @@ fn wait_until_ready(plan: &Plan) -> Result<()> {
 }
 
 /// Puts the cluster's tools on `PATH`, and keeps what they write out of the user's home.
-fn prepare_tools(plan: &Plan) -> Result<()> {
-    let bin = PathBuf::from(SHARED).join("bin");
+fn prepare_tools(config: &NodeConfig) -> Result<()> {
+    let bin = PathBuf::from(SHARED_DIR).join("bin");
     fs::create_dir(&bin)?;
     fs::copy("/proc/self/exe", bin.join(CONTROL))?;
     for tool in ["kubectl", "helm", "ctr"] {
-        symlink(plan.parts.tool(tool), bin.join(tool))?;
+        symlink(config.artifacts.tool(tool), bin.join(tool))?;
     }
     for program in ["kubectl-gpushare", "simulated-gpu"] {
-        symlink(plan.parts.programs.join(program), bin.join(program))?;
+        symlink(config.artifacts.programs.join(program), bin.join(program))?;
     }
     let own = env::var_os("PATH").unwrap_or_default();
-    let path = env::join_paths([bin].into_iter().chain(env::split_paths(&own)).chain(plan.parts.python_tools.clone()))?;
+    let path =
+        env::join_paths([bin].into_iter().chain(env::split_paths(&own)).chain(config.artifacts.python_tools.clone()))?;
     // SAFETY: no other thread has been started yet.
     unsafe {
         env::set_var("PATH", path);
         env::set_var("KUBECONFIG", control_plane::kubeconfig("admin"));
         env::set_var("CONTAINERD_NAMESPACE", "k8s.io");
-        env::set_var("GPUSHARE_CHART", &plan.parts.chart);
+        env::set_var("GPUSHARE_CHART", &config.artifacts.chart);
         env::set_var(
             "GPUSHARE_GPUS",
-            if plan.options.real { "real" } else { plan.options.gpus.as_deref().unwrap_or("16") },
+            if config.options.real { "real" } else { config.options.gpus.as_deref().unwrap_or("16") },
         );
-        env::set_var("GPUSHARE_IMAGE", &plan.parts.product.name);
+        env::set_var("GPUSHARE_IMAGE", &config.artifacts.product.name);
         for name in ["KUBECACHEDIR", "HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"] {
-            env::set_var(name, format!("{SHARED}/home/{}", name.to_lowercase()));
+            env::set_var(name, format!("{SHARED_DIR}/home/{}", name.to_lowercase()));
         }
     }
     Ok(())
 }
 
-/// Prints what tells why a cluster did not come up, since it is gone a moment later.
-fn explain() {
+/// Prints the state and the logs of a cluster that did not come up, since it is about to be deleted.
+fn print_diagnostics() {
     for query in ["get nodes,pods -A -owide", "get events -A --field-selector=type=Warning", "get gpunodes -oyaml"] {
         progress(format!("kubectl {query}"));
         kubectl().args(query.split(' ')).arg("--request-timeout=20s").show().ok();

@@ -157,7 +157,7 @@ pub fn prepare_for_kubelet() -> Result<()> {
 
 /// A service that gives BestEffort pods the CPU weight of 100m, again whenever the kubelet has reset it. On a small
 /// machine the chart's unoptimised programs would leave them a hundredth of the node, and tests would crawl.
-pub fn weight_keeper() -> Command {
+pub fn best_effort_weight_service() -> Command {
     let (file, weight) = if unified() { ("cpu.weight", "10") } else { ("cpu.shares", "100") };
     let file = mount_point(if unified() { "" } else { "cpu" }).join("kubepods/besteffort").join(file);
     cmd!("sh", "-c", "while sleep 0.3; do echo $1 >$0; done 2>/dev/null", file, weight)

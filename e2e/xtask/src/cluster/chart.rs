@@ -3,25 +3,32 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{KIT, Plan, control_plane::kubectl};
+use super::{config::NodeConfig, control_plane::kubectl};
 use crate::{
     images::WORKLOAD,
+    kit::KIT_DIR,
     shell::{Run, cmd, progress, wait_for},
 };
 
 const NAMESPACE: &str = "--namespace=gpushare-system";
 
-pub fn install(plan: &Plan) -> Result<()> {
+pub fn install(config: &NodeConfig) -> Result<()> {
     progress("Installing the chart");
-    let mut helm =
-        cmd!(format!("{KIT}/bin/helm"), "install", "gpushare", plan.parts.chart, NAMESPACE, "--create-namespace");
-    helm.args(plan.options.set.iter().map(|value| format!("--set={value}"))).read()?;
+    let mut helm = cmd!(
+        format!("{KIT_DIR}/bin/helm"),
+        "install",
+        "gpushare",
+        config.artifacts.chart,
+        NAMESPACE,
+        "--create-namespace"
+    );
+    helm.args(config.options.set.iter().map(|value| format!("--set={value}"))).read()?;
     progress("Waiting for the node to offer its GPUs");
-    wait(plan)
+    wait(config)
 }
 
-pub fn wait(plan: &Plan) -> Result<()> {
-    wait_until_offered(&plan.node_name())?;
+pub fn wait(config: &NodeConfig) -> Result<()> {
+    wait_until_offered(&config.node_name())?;
 
     let container =
         json!({"name": "probe", "image": WORKLOAD, "resources": {"limits": {"gpushare.dev/memory-gib": 1}}});

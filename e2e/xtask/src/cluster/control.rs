@@ -1,4 +1,4 @@
-//! `local-cluster`, with which a test works the node that it is on.
+//! `local-cluster`, with which a test controls the node that it is on.
 
 use std::{
     fs,
@@ -12,17 +12,19 @@ use clap::Parser;
 use serde_json::Value;
 
 use super::{
-    CONTROL, Options, Plan, SHARED, boot, chart,
+    boot, chart,
+    config::{CONTROL, NodeConfig, Options, SHARED_DIR, node_name},
+    containerd,
     control_plane::MAX_NODES,
     network,
     node::{self, Service},
-    node_name, registry,
+    registry,
     sandbox::{self, added_node},
     service,
 };
 use crate::{archive::write_layer, images::WORKLOAD, shell::cmd};
 
-/// Works the node of the local cluster that it is run on. Each service's log is /var/log/NAME.log.
+/// Controls the node of the local cluster that it is run on. Each service's log is /var/log/NAME.log.
 #[derive(Parser)]
 #[command(name = CONTROL)]
 enum Action {
@@ -63,39 +65,39 @@ enum Action {
         command: Vec<String>,
     },
     #[command(hide = true)]
-    Sandbox { plan: String },
+    Sandbox { config: String },
     #[command(hide = true)]
-    Init { plan: String },
+    Init { config: String },
     #[command(hide = true)]
-    Boot { plan: String },
+    Boot { config: String },
     #[command(hide = true)]
     Registry,
 }
 
 pub fn main() -> Result<u8> {
     match Action::parse() {
-        Action::Sandbox { plan } => return sandbox::run(&serde_json::from_str(&plan)?, None),
-        Action::Init { plan } => return sandbox::init(&serde_json::from_str(&plan)?),
-        Action::Boot { plan } => return boot::run(&serde_json::from_str(&plan)?),
+        Action::Sandbox { config } => return sandbox::run(&serde_json::from_str(&config)?, None),
+        Action::Init { config } => return sandbox::init(&serde_json::from_str(&config)?),
+        Action::Boot { config } => return boot::run(&serde_json::from_str(&config)?),
         Action::Registry => return registry::serve(),
-        // Reading the plan first makes sure that this is a node, and not the machine itself.
-        action => act(action, &node::plan()?)?,
+        // Reading the config first makes sure that this is a node, and not the machine itself.
+        action => act(action, &node::read_config()?)?,
     }
     Ok(0)
 }
 
-fn act(action: Action, plan: &Plan) -> Result<()> {
-    let power_on = || node::start_runtime(plan).and_then(|()| Service::Kubelet.start(plan));
+fn act(action: Action, config: &NodeConfig) -> Result<()> {
+    let power_on = || node::start_runtime(config).and_then(|()| Service::Kubelet.start(config));
     match action {
         Action::Stop { service } => service::stop(service.name()),
-        Action::Start { service } => service.start(plan),
-        Action::Restart { service } => service::stop(service.name()).and_then(|()| service.start(plan)),
-        Action::Wait => chart::wait(plan),
+        Action::Start { service } => service.start(config),
+        Action::Restart { service } => service::stop(service.name()).and_then(|()| service.start(config)),
+        Action::Wait => chart::wait(config),
         Action::PowerOff => node::power_off(),
         Action::PowerOn => power_on(),
         Action::Reboot => node::power_off().and_then(|()| power_on()),
-        Action::Image { name, from, files, env } => derive_image(plan, name, &from, files.as_deref(), env),
-        Action::AddNode { gpus } => add_node(plan, gpus),
+        Action::Image { name, from, files, env } => derive_image(config, name, &from, files.as_deref(), env),
+        Action::AddNode { gpus } => add_node(config, gpus),
         Action::On { node, command } => {
             let pid = added_node(&node)?;
             Err(Command::new("nsenter").args(["--all", "--target", &pid, "--"]).args(command).exec().into())
@@ -104,8 +106,9 @@ fn act(action: Action, plan: &Plan) -> Result<()> {
     }
 }
 
-fn derive_image(plan: &Plan, name: String, from: &str, files: Option<&Path>, env: Vec<String>) -> Result<()> {
-    let base = plan.parts.companions.iter().chain([&plan.parts.product]).find(|image| image.name == from);
+fn derive_image(config: &NodeConfig, name: String, from: &str, files: Option<&Path>, env: Vec<String>) -> Result<()> {
+    let base =
+        config.artifacts.support_images.iter().chain([&config.artifacts.product]).find(|image| image.name == from);
     let mut image = base.with_context(|| format!("the node did not start with an image {from}"))?.clone();
     image.name = name;
     let layer = tempfile::tempdir()?;
@@ -115,22 +118,26 @@ fn derive_image(plan: &Plan, name: String, from: &str, files: Option<&Path>, env
     }
     let inherited = image.config["Env"].as_array().cloned().unwrap_or_default();
     image.config["Env"] = inherited.into_iter().chain(env.into_iter().map(Value::from)).collect();
-    node::import(&[image])
+    containerd::import(&[image])
 }
 
-fn add_node(first: &Plan, gpus: Option<String>) -> Result<()> {
+fn add_node(first: &NodeConfig, gpus: Option<String>) -> Result<()> {
     ensure!(first.node == 1, "nodes are added from the first node");
     let node = (2..=MAX_NODES).find(|node| added_node(&node_name(*node)).is_err());
     let node = node.with_context(|| format!("a cluster has at most {MAX_NODES} nodes"))?;
     let name = node_name(node);
-    let ready = format!("{SHARED}/{name}.ready");
+    let ready = format!("{SHARED_DIR}/{name}.ready");
     let command = ["sh", "-c", "touch \"$0\" && exec sleep inf", &ready].map(String::from).into();
-    let plan = Plan { node, parts: first.parts.clone(), options: Options { gpus, command, ..Options::default() } };
+    let config = NodeConfig {
+        node,
+        artifacts: first.artifacts.clone(),
+        options: Options { gpus, command, ..Options::default() },
+    };
 
     let mut sandbox = cmd!("env");
     sandbox
         .args(["KUBECONFIG", "KUBECACHEDIR"].map(|name| format!("{name}={}", std::env::var(name).unwrap_or_default())));
-    sandbox.args([&format!("{SHARED}/bin/{CONTROL}"), "sandbox", &serde_json::to_string(&plan)?]);
+    sandbox.args([&format!("{SHARED_DIR}/bin/{CONTROL}"), "sandbox", &serde_json::to_string(&config)?]);
     service::start(&name, &mut sandbox, None)?;
     service::wait_until(&name, || added_node(&name).map(drop))?;
     network::connect(node, &added_node(&name)?)?;

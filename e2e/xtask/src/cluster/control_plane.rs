@@ -5,24 +5,30 @@ use std::{fs, net::TcpStream, process::Command};
 use anyhow::Result;
 use serde_json::json;
 
-use super::{KIT, SHARED, network, node_name, service};
-use crate::shell::{Run, cmd, write};
+use super::{
+    config::{SHARED_DIR, node_name},
+    network, service,
+};
+use crate::{
+    kit::KIT_DIR,
+    shell::{Run, cmd, write},
+};
 
 pub const MAX_NODES: u8 = 4;
 
 pub fn kubeconfig(user: &str) -> String {
-    format!("{SHARED}/{user}.kubeconfig")
+    format!("{SHARED_DIR}/{user}.kubeconfig")
 }
 
 pub fn kubectl() -> Command {
-    cmd!(format!("{KIT}/bin/kubectl"))
+    cmd!(format!("{KIT_DIR}/bin/kubectl"))
 }
 
 pub fn write_credentials() -> Result<()> {
     let certificate = |name: &str| {
         let mut openssl =
             cmd!("openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256");
-        openssl.current_dir(SHARED).args(["-config", "/dev/null", "-days", "365", "-subj", &format!("/CN={name}")]);
+        openssl.current_dir(SHARED_DIR).args(["-config", "/dev/null", "-days", "365", "-subj", &format!("/CN={name}")]);
         openssl.args(["-keyout", &format!("{name}.key"), "-out", &format!("{name}.crt")]);
         openssl
     };
@@ -40,7 +46,7 @@ pub fn write_credentials() -> Result<()> {
     for (name, user, group) in masters.into_iter().chain(nodes) {
         let token = fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned();
         tokens += &format!("{token},{user},{name},{group}\n");
-        let server = json!({"server": format!("https://{}", network::API_SERVER), "certificate-authority": format!("{SHARED}/ca.crt")});
+        let server = json!({"server": format!("https://{}", network::API_SERVER), "certificate-authority": format!("{SHARED_DIR}/ca.crt")});
         let config = json!({
             "apiVersion": "v1",
             "kind": "Config",
@@ -51,18 +57,18 @@ pub fn write_credentials() -> Result<()> {
         });
         write(kubeconfig(&name), config.to_string())?;
     }
-    write(format!("{SHARED}/tokens.csv"), tokens)
+    write(format!("{SHARED_DIR}/tokens.csv"), tokens)
 }
 
 fn start_one(name: &str, flags: &[&str]) -> Result<()> {
-    service::start(name, cmd!(format!("{KIT}/bin/{name}")).args(flags), None)
+    service::start(name, cmd!(format!("{KIT_DIR}/bin/{name}")).args(flags), None)
 }
 
 pub fn start() -> Result<()> {
     start_one(
         "etcd",
         &[
-            &format!("--data-dir={SHARED}/etcd"),
+            &format!("--data-dir={SHARED_DIR}/etcd"),
             "--log-level=warn",
             "--heartbeat-interval=20",
             "--election-timeout=100",
@@ -76,11 +82,11 @@ pub fn start() -> Result<()> {
             "--secure-port=443",
             &format!("--advertise-address={}", network::address(1)),
             &format!("--service-cluster-ip-range={}", network::SERVICES),
-            &format!("--tls-cert-file={SHARED}/server.crt"),
-            &format!("--tls-private-key-file={SHARED}/server.key"),
-            &format!("--token-auth-file={SHARED}/tokens.csv"),
-            &format!("--service-account-key-file={SHARED}/ca.crt"),
-            &format!("--service-account-signing-key-file={SHARED}/ca.key"),
+            &format!("--tls-cert-file={SHARED_DIR}/server.crt"),
+            &format!("--tls-private-key-file={SHARED_DIR}/server.key"),
+            &format!("--token-auth-file={SHARED_DIR}/tokens.csv"),
+            &format!("--service-account-key-file={SHARED_DIR}/ca.crt"),
+            &format!("--service-account-signing-key-file={SHARED_DIR}/ca.key"),
             "--service-account-issuer=https://kubernetes.default.svc",
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
@@ -105,8 +111,8 @@ pub fn start() -> Result<()> {
     start_client(
         "kube-controller-manager",
         &[
-            &format!("--root-ca-file={SHARED}/ca.crt"),
-            &format!("--service-account-private-key-file={SHARED}/ca.key"),
+            &format!("--root-ca-file={SHARED_DIR}/ca.crt"),
+            &format!("--service-account-private-key-file={SHARED_DIR}/ca.key"),
             "--flex-volume-plugin-dir=/var/lib/node/volume-plugins",
             "--node-monitor-period=1s",
             // A kubelet that is short of CPU is not a dead node.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::{Plan, cgroups, service};
+use super::{cgroups, config::NodeConfig, service};
 use crate::shell::{Run, cmd, copy};
 
 pub const SERVICE: &str = "simulated-gpu";
@@ -15,12 +15,12 @@ pub fn machine_has_gpu() -> bool {
     Path::new("/dev/nvidiactl").exists()
 }
 
-pub fn start(plan: &Plan) -> Result<()> {
-    if plan.options.real {
+pub fn start(config: &NodeConfig) -> Result<()> {
+    if config.options.real {
         return gather_real();
     }
-    let simulator = plan.parts.programs.join(SERVICE);
-    cmd!(simulator, "install", ROOT, "--gpus", plan.options.gpus.as_deref().unwrap_or("16")).read()?;
+    let simulator = config.artifacts.programs.join(SERVICE);
+    cmd!(simulator, "install", ROOT, "--gpus", config.options.gpus.as_deref().unwrap_or("16")).read()?;
     service::start(SERVICE, &mut cmd!(simulator, "serve", ROOT), Some(cgroups::system_entry()?))
 }
 

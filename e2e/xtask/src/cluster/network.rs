@@ -5,8 +5,10 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::KIT;
-use crate::shell::{Run, cmd, write};
+use crate::{
+    kit::KIT_DIR,
+    shell::{Run, cmd, write},
+};
 
 pub const SERVICES: &str = "10.96.0.0/16";
 pub const API_SERVER: &str = "10.96.0.1";
@@ -17,7 +19,7 @@ pub fn address(node: u8) -> String {
 }
 
 fn ip(arguments: &str) -> Result<()> {
-    cmd!(format!("{KIT}/bin/busybox"), "ip").args(arguments.split(' ')).read().map(drop)
+    cmd!(format!("{KIT_DIR}/bin/busybox"), "ip").args(arguments.split(' ')).read().map(drop)
 }
 
 pub fn prepare(node: u8) -> Result<()> {
@@ -46,7 +48,7 @@ pub fn prepare(node: u8) -> Result<()> {
     )
 }
 
-/// On the first node: lays a cable to the node whose first process is `pid`.
+/// On the first node: adds a veth pair to the node whose first process is `pid`.
 pub fn connect(node: u8, pid: &str) -> Result<()> {
     // BusyBox cannot name the far end.
     cmd!("ip", "link", "add", format!("node{node}"), "type", "veth", "peer", "name", "uplink", "netns", pid).read()?;

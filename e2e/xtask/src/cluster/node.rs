@@ -3,16 +3,19 @@
 use std::{
     fs,
     os::unix::{fs::symlink, net::UnixStream},
-    process::Command,
 };
 
 use anyhow::Result;
 use serde_json::json;
 
-use super::{CONTROL, KIT, Plan, SHARED, cgroups, control_plane, driver, mounts, network, registry, service};
+use super::{
+    cgroups,
+    config::{CONTROL, NodeConfig, SHARED_DIR},
+    control_plane, driver, filesystem, network, registry, service,
+};
 use crate::{
-    archive::{self, Image},
     images::PAUSE,
+    kit::KIT_DIR,
     shell::{Run, cmd, write},
 };
 
@@ -32,13 +35,14 @@ impl Service {
         }
     }
 
-    pub fn start(self, plan: &Plan) -> Result<()> {
-        let mut command = cmd!(format!("{KIT}/bin/{}", self.name()), format!("--config={HOME}/{}.conf", self.name()));
+    pub fn start(self, config: &NodeConfig) -> Result<()> {
+        let mut command =
+            cmd!(format!("{KIT_DIR}/bin/{}", self.name()), format!("--config={HOME}/{}.conf", self.name()));
         if let Self::Kubelet = self {
             cgroups::prepare_for_kubelet()?;
             command.args([
-                &format!("--kubeconfig={}", control_plane::kubeconfig(&plan.node_name())),
-                &format!("--node-ip={}", network::address(plan.node)),
+                &format!("--kubeconfig={}", control_plane::kubeconfig(&config.node_name())),
+                &format!("--node-ip={}", network::address(config.node)),
                 "--node-labels=gpushare.dev/enabled=true",
                 "--housekeeping-interval=30s",
             ]);
@@ -51,18 +55,18 @@ impl Service {
     }
 }
 
-/// The plan of the node that this process is on.
-pub fn plan() -> Result<Plan> {
-    let text = fs::read(format!("{HOME}/plan.json"));
+/// The config of the node that this process is on.
+pub fn read_config() -> Result<NodeConfig> {
+    let text = fs::read(format!("{HOME}/config.json"));
     Ok(serde_json::from_slice(&anyhow::Context::context(text, "this works only inside `cargo xtask cluster`")?)?)
 }
 
-pub fn configure(plan: &Plan) -> Result<()> {
-    cmd!(format!("{KIT}/bin/busybox"), "hostname", plan.node_name()).read()?;
-    write(format!("{HOME}/plan.json"), serde_json::to_string(plan)?)?;
-    if plan.node == 1 && !cgroups::can_limit() {
-        fs::create_dir(format!("{SHARED}/runtime"))?;
-        symlink(format!("{SHARED}/bin/{CONTROL}"), format!("{SHARED}/runtime/runc"))?;
+pub fn configure(config: &NodeConfig) -> Result<()> {
+    cmd!(format!("{KIT_DIR}/bin/busybox"), "hostname", config.node_name()).read()?;
+    write(format!("{HOME}/config.json"), serde_json::to_string(config)?)?;
+    if config.node == 1 && !cgroups::can_limit() {
+        fs::create_dir(format!("{SHARED_DIR}/runtime"))?;
+        symlink(format!("{SHARED_DIR}/bin/{CONTROL}"), format!("{SHARED_DIR}/runtime/runc"))?;
     }
 
     let (cni, registry) = (network::CNI_CONFIG, registry::ADDRESS);
@@ -75,7 +79,7 @@ pub fn configure(plan: &Plan) -> Result<()> {
         enable_cdi = true
         disable_apparmor = true
         restrict_oom_score_adj = true
-        cni = {{ bin_dir = "{KIT}/cni", conf_dir = "{cni}" }}
+        cni = {{ bin_dir = "{KIT_DIR}/cni", conf_dir = "{cni}" }}
         registry = {{ config_path = "{HOME}/registries" }}"#
     );
     write(format!("{HOME}/containerd.conf"), containerd)?;
@@ -87,9 +91,9 @@ pub fn configure(plan: &Plan) -> Result<()> {
         // Only the cluster's own processes can reach it.
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
-        "tlsCertFile": format!("{SHARED}/server.crt"),
-        "tlsPrivateKeyFile": format!("{SHARED}/server.key"),
-        // It takes the machine as it finds it.
+        "tlsCertFile": format!("{SHARED_DIR}/server.crt"),
+        "tlsPrivateKeyFile": format!("{SHARED_DIR}/server.key"),
+        // The machine is not set up for Kubernetes.
         "failSwapOn": false,
         "failCgroupV1": false,
         "oomScoreAdj": 0,
@@ -112,29 +116,21 @@ pub fn configure(plan: &Plan) -> Result<()> {
 }
 
 /// Starts all but the kubelet.
-pub fn start_runtime(plan: &Plan) -> Result<()> {
+pub fn start_runtime(config: &NodeConfig) -> Result<()> {
     write("/proc/sys/kernel/random/boot_id", fs::read("/proc/sys/kernel/random/uuid")?)?;
-    driver::start(plan)?;
+    driver::start(config)?;
     service::start(
         "registry",
-        &mut cmd!(format!("{SHARED}/bin/{CONTROL}"), "registry"),
+        &mut cmd!(format!("{SHARED_DIR}/bin/{CONTROL}"), "registry"),
         Some(cgroups::system_entry()?),
     )?;
-    service::start("weights", &mut cgroups::weight_keeper(), Some(cgroups::system_entry()?))?;
-    Service::Containerd.start(plan)
+    service::start("weights", &mut cgroups::best_effort_weight_service(), Some(cgroups::system_entry()?))?;
+    Service::Containerd.start(config)
 }
 
 /// Kills the node's services and containers and clears `/run`, as a power cut would. Its disk stays.
 pub fn power_off() -> Result<()> {
     cgroups::kill_node()?;
-    ["kubelet", "containerd", "registry", "weights", driver::SERVICE].into_iter().for_each(service::forget);
-    mounts::clear_volatile()
-}
-
-pub fn ctr() -> Command {
-    cmd!(format!("{KIT}/bin/ctr"), "--namespace=k8s.io")
-}
-
-pub fn import(images: &[Image]) -> Result<()> {
-    archive::send(images, ctr().args(["images", "import", "-"]))
+    ["kubelet", "containerd", "registry", "weights", driver::SERVICE].into_iter().for_each(service::remove_pid_file);
+    filesystem::clear_volatile()
 }

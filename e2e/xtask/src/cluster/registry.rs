@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::node::ctr;
+use super::containerd::ctr;
 use crate::shell::Run;
 
 pub const ADDRESS: &str = "127.0.0.1:5055";

@@ -1,4 +1,4 @@
-//! Stands before runc on a node with no cgroup controllers. Containers keep their cgroups and device rules there,
+//! Wraps runc on a node with no cgroup controllers. Containers keep their cgroups and device rules there,
 //! but lose their CPU and memory limits, which runc would fail to set.
 
 use std::{env, fs, os::unix::process::CommandExt, path::Path, process::Command};
@@ -6,7 +6,7 @@ use std::{env, fs, os::unix::process::CommandExt, path::Path, process::Command};
 use anyhow::Result;
 use serde_json::Value;
 
-use super::KIT;
+use crate::kit::KIT_DIR;
 
 pub fn main() -> Result<u8> {
     let arguments: Vec<_> = env::args_os().skip(1).collect();
@@ -18,5 +18,5 @@ pub fn main() -> Result<u8> {
         }
         fs::write(file, container.to_string())?;
     }
-    Err(Command::new(format!("{KIT}/bin/runc")).args(arguments).exec().into())
+    Err(Command::new(format!("{KIT_DIR}/bin/runc")).args(arguments).exec().into())
 }

@@ -1,4 +1,4 @@
-//! Gives a node namespaces and cgroups of its own, and sees that nothing of it is left.
+//! Gives a node namespaces and cgroups of its own, and removes them when it stops.
 
 use std::{
     fs::File,
@@ -19,16 +19,19 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use super::{CONTROL, Plan, SHARED, cgroups::Group};
+use super::{
+    cgroups::Group,
+    config::{CONTROL, NodeConfig, SHARED_DIR},
+};
 use crate::shell::{interrupt, join};
 
-/// How long the command may take to end after a signal.
-const GRACE: Duration = Duration::from_secs(5);
+/// How long the command may take to exit after a signal.
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
 
-pub fn run(plan: &Plan, output: Option<File>) -> Result<u8> {
+pub fn run(config: &NodeConfig, output: Option<File>) -> Result<u8> {
     let signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGCHLD])?;
-    let group = Group::for_node(plan.node)?;
-    let mut init = itself("init", plan)?;
+    let group = Group::for_node(config.node)?;
+    let mut init = itself("init", config)?;
     if let Some(output) = output {
         init.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
     }
@@ -52,8 +55,8 @@ pub fn run(plan: &Plan, output: Option<File>) -> Result<u8> {
         join(scope.spawn(|| {
             let init = unshare(libc::CLONE_NEWPID).and_then(|()| init.spawn());
             let init = init.context("cannot make the cluster's namespaces; a container must be privileged")?;
-            if plan.node > 1 {
-                symlink(init.id().to_string(), init_file(&plan.node_name()))?;
+            if config.node > 1 {
+                symlink(init.id().to_string(), init_file(&config.node_name()))?;
             }
             pass_signals(init, signals)
         }))
@@ -62,7 +65,7 @@ pub fn run(plan: &Plan, output: Option<File>) -> Result<u8> {
 
 /// A link whose text is the PID of an added node's first process. Unlike a file, it is never seen half written.
 fn init_file(node: &str) -> String {
-    format!("{SHARED}/{node}.init")
+    format!("{SHARED_DIR}/{node}.init")
 }
 
 /// The first process of an added node, as the first node sees it.
@@ -78,7 +81,7 @@ fn pass_signals(mut init: Child, mut signals: Signals) -> Result<u8> {
         }
         for signal in signals.wait().filter(|signal| *signal != SIGCHLD) {
             interrupt();
-            // Until init has set its handlers it would ignore the signal, and there is nothing to end gently.
+            // Until init has set its handlers it would ignore the signal, and it has nothing to shut down yet, so it is killed.
             let status = std::fs::read_to_string(format!("/proc/{}/status", init.id()))?;
             let caught =
                 status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
@@ -92,13 +95,13 @@ fn pass_signals(mut init: Child, mut signals: Signals) -> Result<u8> {
 }
 
 /// The first process of a node: reaps orphans until the process that boots the node has ended.
-pub fn init(plan: &Plan) -> Result<u8> {
+pub fn init(config: &NodeConfig) -> Result<u8> {
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
-    let boot = Pid::from_raw(itself("boot", plan)?.spawn()?.id().cast_signed()).context("no process ID")?;
+    let boot = Pid::from_raw(itself("boot", config)?.spawn()?.id().cast_signed()).context("no process ID")?;
     thread::spawn(move || {
         if let Some(signal) = signals.forever().next().and_then(Signal::from_named_raw) {
             kill_process(boot, signal).ok();
-            thread::sleep(GRACE);
+            thread::sleep(GRACE_PERIOD);
             process::exit(128 + signal.as_raw());
         }
     });
@@ -111,10 +114,10 @@ pub fn init(plan: &Plan) -> Result<u8> {
     }
 }
 
-fn itself(step: &str, plan: &Plan) -> Result<Command> {
+fn itself(step: &str, config: &NodeConfig) -> Result<Command> {
     // By this name the program can be run even after a build has replaced its file.
     let mut command = Command::new("/proc/self/exe");
-    command.arg0(CONTROL).arg(step).arg(serde_json::to_string(plan)?);
+    command.arg0(CONTROL).arg(step).arg(serde_json::to_string(config)?);
     Ok(command)
 }
 

@@ -10,8 +10,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process, setsid};
 
-use super::{KIT, SHARED};
-use crate::shell::{wait_for, write};
+use super::config::SHARED_DIR;
+use crate::{
+    kit::KIT_DIR,
+    shell::{wait_for, write},
+};
 
 pub fn log_file(name: &str) -> String {
     format!("/var/log/{name}.log")
@@ -29,7 +32,7 @@ pub fn start(name: &str, command: &mut Command, mut entry: Option<File>) -> Resu
     let log = File::options().create(true).append(true).open(log_file(name))?;
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).current_dir("/").env_clear();
     // Go's collector takes less of a small machine's CPU when it may let the heap grow.
-    command.env("GOGC", "300").env("PATH", format!("{SHARED}/runtime:{KIT}/bin:/usr/sbin:/usr/bin:/sbin:/bin"));
+    command.env("GOGC", "300").env("PATH", format!("{SHARED_DIR}/runtime:{KIT_DIR}/bin:/usr/sbin:/usr/bin:/sbin:/bin"));
     // SAFETY: the closure only makes system calls.
     unsafe {
         command.pre_exec(move || {
@@ -46,11 +49,11 @@ pub fn stop(name: &str) -> Result<()> {
         kill_process(pid, Signal::TERM)?;
     }
     wait_for(&format!("{name} to stop"), || running(name).is_none().then_some(()).context("it still runs"))?;
-    forget(name);
+    remove_pid_file(name);
     Ok(())
 }
 
-pub fn forget(name: &str) {
+pub fn remove_pid_file(name: &str) {
     fs::remove_file(pid_file(name)).ok();
 }
 
