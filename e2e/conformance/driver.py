@@ -1,4 +1,4 @@
-"""Handles on the three faces of a driver: CUDA processes, the MPS daemon and NVML."""
+"""Wrappers for the three interfaces of a driver: CUDA processes, the MPS daemon and NVML."""
 
 import contextlib
 import ctypes
@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).parent
-DEADLINE = 30
+TIMEOUT_SECONDS = 30
 PIDFD_GETFD = 438
 
 
 def eventually(condition):
-    deadline = time.monotonic() + DEADLINE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
@@ -52,7 +52,7 @@ class Client:
         return bool(select.select([self.process.stdout], [], [], seconds)[0])
 
     def receive(self):
-        assert self.answers_within(DEADLINE), "the client hangs"
+        assert self.answers_within(TIMEOUT_SECONDS), "the client hangs"
         answer = json.loads(self.process.stdout.readline())
         return Error(answer["error"]) if "error" in answer else answer["value"]
 
@@ -99,7 +99,7 @@ class Daemon:
             env=environment,
             capture_output=True,
             text=True,
-            timeout=DEADLINE,
+            timeout=TIMEOUT_SECONDS,
             check=False,
         )
 
@@ -119,7 +119,7 @@ class Daemon:
         return self._log.read_text()
 
     def stop(self):
-        """Ends the daemon and its server, which shares its process group."""
+        """Kills the daemon and its server, which shares its process group."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -182,7 +182,7 @@ class Nvml:
         self.call("nvmlEventSetCreate", ctypes.byref(events))
         self.call("nvmlDeviceRegisterEvents", self.device, ctypes.c_uint64(self.XID_CRITICAL_ERROR), events)
 
-        def wait(seconds=DEADLINE):
+        def wait(seconds=TIMEOUT_SECONDS):
             code = self.library.nvmlEventSetWait_v2(events, ctypes.byref(event), int(seconds * 1000))
             assert code in (0, self.TIMEOUT)
             return None if code else event.xid

@@ -43,7 +43,7 @@ def test_a_single_user_server_makes_a_second_user_wait_for_the_first(new_daemon,
     assert second.receive()["mps"]
 
 
-def test_the_control_socket_alone_admits_clients_and_queries_but_no_orders(daemon, new_client, new_folder):
+def test_the_control_socket_alone_admits_clients_and_queries_but_no_commands(daemon, new_client, new_folder):
     folder = new_folder()
     os.link(daemon.folder / "control", folder / "control")
     assert new_client(folder).start()["mps"]
@@ -68,7 +68,7 @@ def test_a_server_takes_48_contexts(daemon, new_client):
     assert last("start()") == Error(808)
 
 
-def test_servers_start_and_stop_on_command_and_quit_ends_the_daemon(daemon):
+def test_servers_start_and_stop_on_command_and_quit_stops_the_daemon(daemon):
     daemon.ask("start_server -uid 0")
     server = eventually(lambda: daemon.ask("get_server_list"))
     eventually(lambda: daemon.status() == "ACTIVE")

@@ -48,7 +48,7 @@ def machine_python(api, ns):
 
 
 def pytest_runtest_logreport(report):
-    """Tells of a failure at once, in a file too: a run that is cut off never reaches pytest's summary."""
+    """Reports a failure at once, in a file too: a run that is cut off never reaches pytest's summary."""
     if report.when == "call" and report.user_properties:
         print(f"\n{dict(report.user_properties)}")
     if report.failed:

@@ -11,7 +11,7 @@ from harness import ROOT, manifests, wait_for
 
 FILES = ["two-models.yaml", "latency-and-batch.yaml"]
 IMAGE = b"P6 16 16 255\n" + bytes(range(256)) * 3
-# There is no network to download weights from, and GPU time is dear.
+# There is no network to download weights from, and GPU time is expensive.
 CHANGES = {"WEIGHTS": "", "RUN_SECONDS": 4}
 
 

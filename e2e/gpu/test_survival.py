@@ -72,8 +72,8 @@ def neighbour(ns, machine_python, real):
     return pod
 
 
-def end(ns, name, how):
-    """Starts a pod with long kernels in flight, and ends it in one of three ways."""
+def start_and_stop(ns, name, how):
+    """Starts a pod with long kernels in flight, and stops it in one of three ways."""
     victim = ns.pod(name, LONG_KERNELS, share="victims")
     assert victim.report()["mps"]
     pid = wait_for(lambda: victim.status()["started"] and host_pid(victim))
@@ -91,7 +91,7 @@ def test_a_hundred_deaths_and_an_upgrade_fail_no_request_and_one_death_does_with
     ns.share("victims", memory="1Gi")
     ways = [["delete", "force", "sigkill"][n % 3] for n in range(100 if real else 6)]
     with ThreadPoolExecutor(12) as pool:
-        list(pool.map(lambda n: end(ns, f"victim-{n}", ways[n]), range(len(ways))))
+        list(pool.map(lambda n: start_and_stop(ns, f"victim-{n}", ways[n]), range(len(ways))))
     wait_for(lambda: gpu_status(node)["contexts"] == 1, "the victims to be gone")
     [keeper] = pids("gpushare-keeper")
     own = descriptors(host_pid(neighbour), "/dev/nvidia")
@@ -108,7 +108,7 @@ def test_a_hundred_deaths_and_an_upgrade_fail_no_request_and_one_death_does_with
 
     try:
         for deaths in range(1, 6):
-            end(ns, f"unheld-{deaths}", "sigkill")
+            start_and_stop(ns, f"unheld-{deaths}", "sigkill")
             try:
                 wait_for(lambda: neighbour.events("GpuFault"), seconds=4)
             except AssertionError:
@@ -185,7 +185,7 @@ def seconds_above(mib, until):
     return [round(stretch[-1][0] - stretch[0][0], 2) for stretch in stretches]
 
 
-def test_u01_a_container_over_its_share_is_cut_back_within_2_seconds(ns, neighbour, machine_python, figures, real):
+def test_a_container_over_its_share_is_cut_back_within_2_seconds(ns, neighbour, machine_python, figures, real):
     if not real:
         pytest.skip("the simulated driver has no speed")
     ns.share("four", memory="4Gi")

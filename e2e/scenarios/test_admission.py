@@ -91,7 +91,7 @@ def test_a_direct_request_gets_the_defaults_and_a_whole_gpu_only_the_scheduler(n
 
 
 @pytest.mark.parametrize("bounds", [None, {"min": {"cpu": "200m", "memory": "100Mi"}, "max": {"cpu": "1"}}])
-def test_u24_a_guaranteed_pod_passes_its_quota_and_stays_guaranteed(ns, bounds):
+def test_a_guaranteed_pod_passes_its_quota_and_stays_guaranteed(ns, bounds):
     hard = {
         "requests.cpu": "1",
         "limits.cpu": "1",

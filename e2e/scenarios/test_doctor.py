@@ -34,15 +34,15 @@ def healthy_before(api):
 
 
 @contextmanager
-def changed(api, kind, name, broken, mended, namespace=None):
+def changed(api, kind, name, broken, fixed, namespace=None):
     api.patch(kind, name, broken, namespace)
     try:
         yield
     finally:
-        api.patch(kind, name, mended, namespace)
+        api.patch(kind, name, fixed, namespace)
 
 
-def test_a_sound_cluster_passes_every_check_and_nothing_is_created(api):
+def test_a_healthy_cluster_passes_every_check_and_nothing_is_created(api):
     lines = kubectl("gpushare", "doctor").splitlines()
     checks = "Operator Webhook Scheduler Nodes Plugin Driver OtherPlugin Mps Gpus Shares".split()
     assert [line.split()[:2] for line in lines[:-2]] == [["ok", check] for check in checks]

@@ -1,4 +1,4 @@
-"""A fault on one GPU heals by itself, is told of, and reaches no other GPU."""
+"""A fault on one GPU is recovered from and reported, and reaches no other GPU."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.cluster(gpus="2x16", exclusive=True)
 
 
 @pytest.fixture
-def apart(ns, node):
+def two_gpus(ns, node):
     """Pod b, which hangs once it is broken, and pod c on the other GPU; and the index of b's GPU."""
     ns.share("near", memory="2Gi", placement="SameGpu")
     ns.share("far", memory="15Gi")
@@ -46,8 +46,8 @@ def node_event(api, reason, about):
     return wait_for(messages, f"{reason} on the GpuNode")[0]
 
 
-def test_u34_an_illegal_access_restarts_the_pods_of_that_gpu_alone(apart, api, ns, node, new_namespace):
-    b, c, index = apart
+def test_an_illegal_access_restarts_the_pods_of_that_gpu_alone(two_gpus, api, ns, node, new_namespace):
+    b, c, index = two_gpus
     uuid = b.report()["uuid"]
     code = "gpu = Gpu(); wait_for_file('/tmp/go')\ntry: gpu.illegal_access()\nfinally: idle()"
     other = new_namespace()
@@ -68,8 +68,8 @@ def test_u34_an_illegal_access_restarts_the_pods_of_that_gpu_alone(apart, api, n
 
 
 @pytest.mark.parametrize("program", ["nvidia-cuda-mps-server", "nvidia-cuda-mps-control"])
-def test_u34_the_death_of_a_gpus_mps_restarts_its_pods_alone(apart, program):
-    b, c, _ = apart
+def test_the_death_of_a_gpus_mps_restarts_its_pods_alone(two_gpus, program):
+    b, c, _ = two_gpus
     uuid = b.report()["uuid"]
     os.kill(mps_process(program, uuid), signal.SIGKILL)
 
@@ -94,8 +94,8 @@ def test_the_keepers_death_restarts_a_container_whose_main_process_outlives_its_
 
 
 @pytest.mark.parametrize("failure", ["lose", "xid"])
-def test_a_hardware_error_takes_a_gpu_out_of_service_until_it_is_well(apart, api, ns, node, release, failure):
-    b, c, index = apart
+def test_a_hardware_error_takes_a_gpu_out_of_service_until_it_recovers(two_gpus, api, ns, node, release, failure):
+    b, c, index = two_gpus
     # Neither starts CUDA, so only their sidecars can turn them unready. The second's is probed by a command.
     ports = [{}, {"ports": [{"containerPort": 26583}]}]
     idlers = [ns.pod(f"idle-{n}", share="near", main=main) for n, main in enumerate(ports)]

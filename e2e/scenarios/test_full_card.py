@@ -17,7 +17,7 @@ idle()
 
 
 @pytest.mark.parametrize("spec", [{"memory": "1Gi"}, {"memory": "5Gi", "computeLimitPercent": 100}], ids=["1Gi", "5Gi"])
-def test_u06_every_share_of_a_full_card_gets_the_memory_it_was_told_of(ns, node, spec):
+def test_every_share_of_a_full_card_gets_the_memory_it_was_told_of(ns, node, spec):
     gib = int(spec["memory"].removesuffix("Gi"))
     assert node.allocatable() == 15
     ns.share("equal", **spec)

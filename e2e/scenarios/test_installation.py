@@ -37,7 +37,7 @@ def two_plain_processes(node):
     return map(json.loads, node.run("env", *paths, "python3", "-c", first).splitlines())
 
 
-def test_u32_an_uninstall_waits_for_share_pods_and_leaves_nothing(api, ns, node, release):
+def test_an_uninstall_waits_for_share_pods_and_leaves_nothing(api, ns, node, release):
     install(release)
     ns.share("s", memory="2Gi")
     pod = ns.pod("client", COMPUTE, share="s")
@@ -59,7 +59,7 @@ def test_u32_an_uninstall_waits_for_share_pods_and_leaves_nothing(api, ns, node,
     wait_for(lambda: not api.exists("Namespace", ns.name), "the share's namespace to go")
 
 
-def test_u32_a_new_install_works_and_can_be_removed_by_force(ns, release):
+def test_a_new_install_works_and_can_be_removed_by_force(ns, release):
     install(release)
     ns.share("s", memory="2Gi")
     assert ns.pod("client", COMPUTE, share="s").report()["mps"]
@@ -68,7 +68,7 @@ def test_u32_a_new_install_works_and_can_be_removed_by_force(ns, release):
     wait_for(lambda: leftovers(release) == [], "the release's objects to go")
 
 
-def test_u28_rendered_manifests_are_the_same_each_time_and_do_not_drift(api, ns, release):
+def test_rendered_manifests_are_the_same_each_time_and_do_not_drift(api, ns, release):
     assert release.helm("template", release.chart) == release.helm("template", release.chart)
     # GitOps tools keep Helm's hooks apart.
     version = api.request("GET", "/version")["gitVersion"]

@@ -1,4 +1,4 @@
-"""However a pod ends, its neighbours go on."""
+"""However a pod is stopped, its neighbours keep working."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ from harness.tenants import (
 
 pytestmark = pytest.mark.cluster(exclusive=True, slow=True)
 
-STUBBORN = ("--kernel-seconds=1", "--ignore-sigterm")
+IGNORES_SIGTERM = ("--kernel-seconds=1", "--ignore-sigterm")
 
 
 def wait_all_released(node):
@@ -28,12 +28,12 @@ def wait_all_released(node):
     wait_for(lambda: descriptors(keeper, "/dev/nvidia") == 0, "the keeper to let go of every descriptor")
 
 
-def test_u33_deleting_a_pod_with_long_kernels_twenty_times_harms_no_one(ns, node):
+def test_deleting_a_pod_with_long_kernels_twenty_times_harms_no_one(ns, node):
     ns.share("one", memory="1Gi")
     neighbour = server(ns, "b", "one")
     neighbour.report()
     for batch in range(4):
-        victims = [server(ns, f"a-{batch}-{n}", "one", *STUBBORN) for n in range(5)]
+        victims = [server(ns, f"a-{batch}-{n}", "one", *IGNORES_SIGTERM) for n in range(5)]
         for victim in victims:
             victim.report()
         for victim in victims:
@@ -46,10 +46,10 @@ def test_u33_deleting_a_pod_with_long_kernels_twenty_times_harms_no_one(ns, node
     assert ns.pod("after", "report(got=Gpu().can_allocate(14000))", share="all").report() == {"got": True}
 
 
-def test_u33_a_kill_for_host_memory_or_a_forced_delete_harms_no_one(ns):
+def test_a_kill_for_host_memory_or_a_forced_delete_harms_no_one(ns):
     ns.share("one", memory="1Gi")
     neighbour = server(ns, "b", "one")
-    forced = server(ns, "forced", "one", *STUBBORN)
+    forced = server(ns, "forced", "one", *IGNORES_SIGTERM)
     code = "gpu = Gpu(); report(); wait_for_file('/tmp/go'); gpu.launch_long(3); hoard = b'x' * (1 << 30)"
     hog = ns.pod("hog", code, share="one", main={"resources": {"limits": {"memory": "96Mi"}}})
     for pod in (neighbour, forced, hog):
@@ -63,9 +63,9 @@ def test_u33_a_kill_for_host_memory_or_a_forced_delete_harms_no_one(ns):
     assert_unharmed(neighbour)
 
 
-def test_the_memory_of_the_dead_does_not_fail_their_replacement(ns):
+def test_memory_held_for_a_killed_pod_does_not_fail_its_replacement(ns):
     ns.share("all", memory="15Gi")
-    pod = server(ns, "big", "all", "--allocate-mib=14000", *STUBBORN)
+    pod = server(ns, "big", "all", "--allocate-mib=14000", *IGNORES_SIGTERM)
     pod.report()
     os.kill(host_pid(pod), signal.SIGKILL)
     wait_for(lambda: pod.restarts() == 1 and pod.reports()[1], "it to serve again")

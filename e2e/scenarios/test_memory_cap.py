@@ -22,7 +22,7 @@ idle()
 """
 
 
-PATIENT = """
+RETRYING = """
 wait_for_file("/tmp/go")
 gpu = Gpu()
 while not gpu.can_allocate(3 * 1024):
@@ -32,11 +32,11 @@ idle()
 """
 
 
-def test_u01_three_processes_cannot_keep_three_shares(ns, node):
+def test_three_processes_cannot_keep_three_shares(ns, node):
     ns.share("four", memory="4Gi")
     # With c, the card has no room for b beside all three of a's processes.
     ns.pod("c", "Gpu().allocate(3 * 1024); report(); idle()", share="four").report()
-    modest = ns.pod("b", PATIENT, share="four")
+    modest = ns.pod("b", RETRYING, share="four")
     greedy = ns.pod("a", THREE_WORKERS, share="four")
 
     assert sorted(greedy.report()["exit_codes"], key=str) == [-9, -9, None]
@@ -64,7 +64,7 @@ def test_memory_that_a_killed_worker_leaves_to_its_child_is_still_the_containers
     wait_for(lambda: "forked children lived on" in str(pod.events("GpuMemoryExceeded")), "the second event")
 
 
-def test_a_process_that_drops_its_limit_is_ended_in_mid_kernel_and_its_neighbour_is_not(ns):
+def test_a_process_that_drops_its_limit_is_killed_in_mid_kernel_and_its_neighbour_is_not(ns):
     ns.share("two", memory="2Gi")
     neighbour = server(ns, "neighbour", "two")
     neighbour.report()

@@ -68,7 +68,7 @@ def mesh(api, node, ns, tmp_path):
     server.shutdown()
 
 
-def test_u25_only_the_gpu_container_gets_the_gpu_in_every_order(ns, mesh):
+def test_only_the_gpu_container_gets_the_gpu_in_every_order(ns, mesh):
     ns.share("s", memory="2Gi")
     pods = [ns.pod("listed", share="s", containers=[container(REPORT, name="istio-proxy"), container(COMPUTE)])]
     for order in ("before", "after"):

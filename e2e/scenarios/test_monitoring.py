@@ -61,7 +61,7 @@ def by_pod(expression):
     return {labels["pod"]: value for labels, value in query(expression)}
 
 
-def test_u35_each_pod_has_its_own_series_and_they_end_with_it(tenants, ns, node):
+def test_each_pod_has_its_own_series_and_they_are_removed_with_it(tenants, ns, node):
     idle, _ = tenants
     whose = f'{{namespace="{ns.name}", container="main", gpu="{node.gpu_node()["status"]["gpus"][0]["uuid"]}"}}'
 
@@ -103,7 +103,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_finds_data(stack, tenants, 
         [selector] = re.findall(r"gpushare_\w+|up\{.*\}", rule["query"])
         assert query(selector), rule["name"]
     wait_for(lambda: all(rule["health"] == "ok" for rule in ask("rules")["groups"][0]["rules"]), "the rules to run")
-    wait_for(lambda: ask("alerts")["alerts"] == [], "a sound cluster to raise no alert")
+    wait_for(lambda: ask("alerts")["alerts"] == [], "a healthy cluster to raise no alert")
 
 
 def metrics_table(pages):
@@ -142,7 +142,7 @@ def test_promtool_passes_the_metrics_and_the_reference_lists_them(tenants, relea
 
 
 def test_each_alert_fires_on_its_trouble_and_not_before(stack, rules, tmp_path):
-    """Each series is sound for ten minutes, and then is not."""
+    """Each series is normal for ten minutes, and then is not."""
     falls, rises, counts = "1+0x10 0+0x50", "0+0x10 1+0x50", "0+0x10 1+1x50"
     troubles = {
         "GpushareOperatorDown": ("gpushare_operator_leading", falls),

@@ -1,4 +1,4 @@
-"""What the node's parts let others do, and how they give way to other owners of its GPUs."""
+"""What the plugin lets callers do, and how it yields to another device plugin or to a driver upgrade."""
 
 import socket
 from pathlib import Path
@@ -18,7 +18,7 @@ def connect():
     caller.connect("/proc/%s/root/run/gpushare/node/plugin.sock" % sidecar)
     return caller
 
-def hear(caller):
+def receive(caller):
     try:
         return caller.recv(65536).decode()
     except ConnectionError:
@@ -26,13 +26,13 @@ def hear(caller):
 
 commands = {pid: open(f"/proc/{pid}/cmdline").read() for pid in sorted(filter(str.isdigit, os.listdir("/proc")))}
 sidecar = next(pid for pid, command in commands.items() if command.endswith("sidecar\\0run\\0"))
-heard = hear(connect())
+heard = receive(connect())
 speaker = connect()
-hear(speaker)
+receive(speaker)
 speaker.send(b"tell me about the others")
-hung_up = hear(speaker) == ""
+hung_up = receive(speaker) == ""
 callers = [connect() for _ in range(100)]
-report(heard=heard, hung_up=hung_up, answered=sum(bool(hear(caller)) for caller in callers))
+report(heard=heard, hung_up=hung_up, answered=sum(bool(receive(caller)) for caller in callers))
 idle()
 """
 
@@ -73,7 +73,7 @@ def test_no_gpu_is_offered_while_another_plugin_hands_them_out(node):
     wait_for(lambda: node.allocatable() == 15, "the GPU to be offered again")
 
 
-def test_our_pods_let_go_of_a_driver_that_the_gpu_operator_upgrades(ns, node, release):
+def test_our_pods_leave_the_node_while_the_gpu_operator_upgrades_its_driver(ns, node, release):
     label = "nvidia.com/gpu.deploy.client"
     node.label({label: "true"})
     release.upgrade({"driver": {"gpuOperator": True}})

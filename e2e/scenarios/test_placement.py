@@ -1,4 +1,4 @@
-"""Which GPU a pod gets, when it waits, and who makes way for it."""
+"""Which GPU a pod gets, when it waits, and which pods are preempted for it."""
 
 import os
 import re
@@ -57,7 +57,7 @@ def high(api):
     return {"priorityClassName": "high"}
 
 
-def test_u03_a_pod_waits_for_room_on_one_gpu(ns):
+def test_a_pod_waits_for_room_on_one_gpu(ns):
     for name, memory in [("twelve", "12Gi"), ("eleven", "11Gi"), ("eight", "8Gi")]:
         ns.share(name, memory=memory)
     [large] = start(ns, "twelve", "large")
@@ -78,7 +78,7 @@ def test_u03_a_pod_waits_for_room_on_one_gpu(ns):
 
 
 @pytest.mark.parametrize("order", ["whole a b", "a b whole"])
-def test_u05_a_card_is_whole_or_shared(ns, order):
+def test_a_card_is_whole_or_shared(ns, order):
     ns.share("small", memory="4Gi")
     options = {"whole": {"main": WHOLE}, "a": {"share": "small"}, "b": {"share": "small"}}
     pods = {name: ns.pod(name, SHOW, **options[name]) for name in order.split()}
@@ -93,7 +93,7 @@ def test_u05_a_card_is_whole_or_shared(ns, order):
     assert gpu_of(fourth) == shared
 
 
-def test_u07_pods_created_at_once_get_their_own_size_and_card(ns, node):
+def test_pods_created_at_once_get_their_own_size_and_card(ns, node):
     sizes = {"two": 2, "three": 3}
     for share, gib in sizes.items():
         ns.share(share, memory=f"{gib}Gi", placement="SameGpu")
@@ -116,7 +116,7 @@ def test_spread_pods_each_reach_their_own_card_and_no_other(ns):
     assert sorted(cards) == [["/dev/nvidia0"], ["/dev/nvidia1"]]
 
 
-def test_a_pod_s_shares_have_one_gpu_and_its_whole_gpu_is_another(ns):
+def test_a_pods_shares_have_one_gpu_and_its_whole_gpu_is_another(ns):
     ns.share("pair", memory="3Gi", containers=["a", "b"])
     containers = [container(SHOW, "a"), container(SHOW, "whole", **WHOLE), container(SHOW, "b")]
     pod = ns.pod("mixed", share="pair", containers=containers)
@@ -133,7 +133,7 @@ def test_a_pod_that_can_never_fit_is_told_the_cure(ns):
     status_of(ns, "huge", "the largest can give 15 GiB")
 
 
-def test_isolation_keeps_a_gpu_within_the_namespace_s_limit(ns, api):
+def test_isolation_keeps_a_gpu_within_the_namespaces_limit(ns, api):
     def limit(gpus):
         api.patch("Namespace", ns.name, {"metadata": {"labels": {"gpushare.dev/max-isolated-gpus": gpus}}})
 
@@ -145,7 +145,7 @@ def test_isolation_keeps_a_gpu_within_the_namespace_s_limit(ns, api):
     assert gpu_of(a) == gpu_of(b)
     [c] = start(ns, "second", "c")
     waits(c, "gpushare.dev/max-isolated-gpus")
-    # The scheduler hears of nothing that makes it look again: only placement can have woken the pod.
+    # No event here makes the scheduler retry, so only placement can have requeued the pod.
     limit("2")
     assert gpu_of(c) != gpu_of(a)
     waits(ns.pod("d", share="common"), "kept for other shares")
@@ -163,7 +163,7 @@ def test_the_mode_label_fixes_how_gpus_are_given(ns, node):
     gpu_of(pod)
 
 
-def test_preemption_ends_only_what_makes_room_on_one_gpu(ns, high):
+def test_preemption_evicts_only_what_makes_room_on_one_gpu(ns, high):
     # 9 + 3 GiB on one GPU and 9 on the other: the node has 9 GiB free, and no GPU has 8.
     ns.share("nine", memory="9Gi")
     ns.share("three", memory="3Gi")
@@ -234,7 +234,7 @@ def second_node(api, node):
     return "node-2"
 
 
-def test_u04_cards_of_different_sizes_are_each_filled(ns, second_node):
+def test_cards_of_different_sizes_are_each_filled(ns, second_node):
     wait_for(lambda: re.search(r"\b23\W+47\b", kubectl("get", "gpunode", second_node)), "each card's free memory")
     ns.share("six", memory="6Gi")
     ns.create(deployment("six", 12, SHOW, share="six", nodeSelector={"kubernetes.io/hostname": second_node}))
@@ -249,7 +249,7 @@ def test_u04_cards_of_different_sizes_are_each_filled(ns, second_node):
         waits(pod, "no GPU has room for 6 GiB now")
 
 
-def test_u08_a_same_gpu_share_stays_on_its_card(ns, second_node):
+def test_a_same_gpu_share_stays_on_its_card(ns, second_node):
     ns.share("together", memory="12Gi", placement="SameGpu")
     ns.create(deployment("together", 3, SHOW, share="together"))
     pods = ns.wait_ready(3)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import Hopeless, wait_for
+from harness import StopWaiting, wait_for
 
 pytestmark = pytest.mark.cluster("4x16", exclusive=True, slow=True)
 
@@ -24,7 +24,7 @@ def test_sixty_queued_pods_get_their_planned_gpus_while_two_schedulers_race_and_
     def ended():
         statuses = {pod["metadata"]["name"]: pod["status"] for pod in ns.list("Pod")}
         if failed := {name: status.get("message") for name, status in statuses.items() if status["phase"] == "Failed"}:
-            raise Hopeless(f"pods failed: {failed}")
+            raise StopWaiting(f"pods failed: {failed}")
         return sum(status["phase"] == "Succeeded" for status in statuses.values())
 
     kills = 0

@@ -1,4 +1,4 @@
-"""The kubelet, our own parts and the chart restart under running pods, and a node comes back from a reboot."""
+"""The kubelet, our own components and the chart restart under running pods, and a node comes back from a reboot."""
 
 import fcntl
 from pathlib import Path
@@ -19,7 +19,7 @@ def two(ns):
     return pods
 
 
-def test_u29_five_restarts_of_the_kubelet_go_unnoticed(two, ns, node):
+def test_five_restarts_of_the_kubelet_go_unnoticed(two, ns, node):
     for _ in range(5):
         wait_registered_again(node, node.restart_kubelet)
     assert node.allocatable() == 15
@@ -27,7 +27,7 @@ def test_u29_five_restarts_of_the_kubelet_go_unnoticed(two, ns, node):
     assert_unharmed(*two)
 
 
-def test_u31_the_plugin_and_the_chart_are_replaced_under_load(two, ns, node, release):
+def test_the_plugin_and_the_chart_are_replaced_under_load(two, ns, node, release):
     [keeper] = pids("gpushare-keeper")
     ready_since = [condition(pod.get(), "Ready")["lastTransitionTime"] for pod in two]
     for part in ("plugin", "operator", "scheduler"):
@@ -52,16 +52,16 @@ def test_u31_the_plugin_and_the_chart_are_replaced_under_load(two, ns, node, rel
     assert [condition(pod.get(), "Ready")["lastTransitionTime"] for pod in two] == ready_since
 
 
-def test_u30_a_rebooted_node_with_a_late_plugin_comes_back_unaided(ns, node):
+def test_a_rebooted_node_with_a_late_plugin_comes_back_unaided(ns, node):
     ns.share("four", memory="4Gi", computeLimitPercent=25)
     ns.create(deployment("model", 3, serving(), share="four"))
     first = ns.wait_ready(3)[0].report()
 
     node.control("power-off")
     assert list(Path("/var/lib/gpushare/mps").glob("*/client/control")), "the old MPS files are still there"
-    # The plugin waits for its turn behind this lock.
-    with open("/var/lib/gpushare/plugin.lock") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    # The plugin does not start serving until it has this lock.
+    with open("/var/lib/gpushare/plugin.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         node.control("power-on")
         wait_for(lambda: pids("gpushare-plugin"), "the plugin's container")
         stays(lambda: not pids("python3"), "no tenant runs", seconds=30)

@@ -15,7 +15,7 @@ def served(pod):
 
 
 @pytest.mark.namespace()
-def test_u02_pods_of_different_users_compute_at_the_same_time(ns):
+def test_pods_of_different_users_compute_at_the_same_time(ns):
     ns.share("small", memory="2Gi")
     pods = []
     for number, uid in enumerate((1000, 0, 2000, 1000)):
@@ -27,7 +27,7 @@ def test_u02_pods_of_different_users_compute_at_the_same_time(ns):
     assert not any("failed" in report for pod in pods for report in pod.reports())
 
 
-def test_u09_a_restricted_pod_computes_under_its_cap_with_no_added_rights(ns):
+def test_a_restricted_pod_computes_under_its_cap_with_no_added_rights(ns):
     ns.share("capped", memory="4Gi", computeLimitPercent=25)
     code = """
     gpu = Gpu()
@@ -45,7 +45,7 @@ def test_u09_a_restricted_pod_computes_under_its_cap_with_no_added_rights(ns):
     assert pod.spec["containers"][0]["securityContext"] == rights
 
 
-def test_u21_each_pod_has_shared_memory_of_its_own(ns):
+def test_each_pod_has_shared_memory_of_its_own(ns):
     ns.share("loaders", memory="2Gi")
     code = """
     import multiprocessing, pathlib, shutil, socket
@@ -73,7 +73,7 @@ def test_u21_each_pod_has_shared_memory_of_its_own(ns):
     assert [found for found in own.spec["containers"][0]["volumeMounts"] if found["mountPath"] == "/dev/shm"] == [mount]
 
 
-def test_u23_a_cron_jobs_runs_end_with_their_program_and_free_the_share(ns, node):
+def test_a_cron_jobs_runs_finish_with_their_program_and_free_the_share(ns, node):
     ns.share("nightly", memory="15Gi")
     code = """
     gpu = Gpu()

@@ -1,4 +1,4 @@
-"""The webhook through absence, renewal and restart."""
+"""The webhook while it is down, while it renews its certificate and while it restarts."""
 
 import base64
 import http.client
@@ -42,7 +42,7 @@ def share_pods_are_admitted_throughout(ns):
     assert set(outcomes) == {"gpushare"}
 
 
-def test_u27_certificates_and_cas_are_renewed_with_no_failed_request(api, ns, release):
+def test_certificates_and_cas_are_renewed_with_no_failed_request(api, ns, release):
     operators = release.wait_ready(2, named="operator")
     with share_pods_are_admitted_throughout(ns):
         # A CA leaves the bundle when it expires, so by the end of this even its successor has been replaced.
@@ -90,7 +90,7 @@ def test_a_rolling_upgrade_fails_no_request_and_brings_the_new_settings(api, ns,
     assert "of 33 (the default in the chart), cuBLAS can give wrong results" in api.warnings[-1]
 
 
-def test_u26_without_the_webhook_only_gpu_pods_are_refused(api, ns, release):
+def test_without_the_webhook_only_gpu_pods_are_refused(api, ns, release):
     ns.share("s", memory="1Gi")
     release.patch("Deployment", "gpushare-operator", {"spec": {"replicas": 0}})
     wait_for(lambda: not release.list("Pod", "app.kubernetes.io/component=operator"), "the operator to stop")

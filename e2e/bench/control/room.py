@@ -12,7 +12,7 @@ ROUNDS = 6
 
 
 def measure(ns: Namespace) -> tuple[Object, list[Target]]:
-    """The pods make no CUDA context, so their room is free when they end, with nothing left for the keeper to hold."""
+    """The pods make no CUDA context, so their room is free when they exit, with nothing left for the keeper to hold."""
     gpus = Node(ns.api).gpu_node()["status"]["gpus"]
     ns.share("card", memory=f"{Node(ns.api).allocatable() // len(gpus)}Gi")
     pods = (ns.pod(f"card-{number}", "", share="card", main={"command": COMMAND}) for number in count())
@@ -22,7 +22,7 @@ def measure(ns: Namespace) -> tuple[Object, list[Target]]:
         for way, grace in (("deleted", None), ("forced", 0)):
             waiter = next(pods)
             waiter.wait_unschedulable()
-            # The scheduler backs off by the second, and the kubelet looks once a second: no phase is favoured.
+            # The scheduler backs off by the second, and the kubelet relists once a second, so vary the phase.
             time.sleep(number * (1 + 1 / ROUNDS))
             asked = time.time()
             running.pop(0).delete(grace, wait=False)

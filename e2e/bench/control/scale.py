@@ -16,13 +16,13 @@ CHANGES, CHANGES_PER_SECOND = 400, 50
 PROGRAMS = {"operator": ("gpushare-operator", "serve"), "placement": ("gpushare-operator", "placement")}
 
 
-def _alive() -> Object:
+def _ready_status() -> Object:
     """A node's status. Kubernetes would rewrite the pods of a node that has been silent for five minutes."""
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     return {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now}]}
 
 
-class Fleet:
+class FakeNodes:
     def __init__(self, ns: Namespace) -> None:
         self.ns, self.size = ns, 0
         for share in range(SHARES):
@@ -40,7 +40,7 @@ class Fleet:
 
     def _add_node(self, first: int) -> None:
         api, name = self.ns.api, f"absent-{first // PODS_PER_NODE}"
-        api.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": _alive()})
+        api.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": _ready_status()})
         gpus = [
             gpu | {"uuid": f"{gpu['uuid'][:-5]}{first:05}", "mode": "Shared", "tenants": []}
             for gpu in self._node_status["gpus"]
@@ -59,7 +59,7 @@ class Fleet:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self._add_node, range(self.size, size, PODS_PER_NODE)))
         for node in range(size // PODS_PER_NODE):
-            self.ns.api.patch("Node", f"absent-{node}/status", {"status": _alive()})
+            self.ns.api.patch("Node", f"absent-{node}/status", {"status": _ready_status()})
         self.size = size
         self.wait_for_running(size)
 
@@ -76,27 +76,27 @@ class Fleet:
         wait_for(counted, f"the shares to count {count} running pods")
 
 
-def _cost(fleet: Fleet) -> Object:
-    """Pods crash at a steady rate. The time is that of all replicas, until the statuses tell of the last crash."""
+def _cost(nodes: FakeNodes) -> Object:
+    """Pods crash at a steady rate. The time is that of all replicas, until the statuses report the last crash."""
     before, began = {name: cpu_seconds(*command) for name, command in PROGRAMS.items()}, time.monotonic()
     for number in range(CHANGES):
         time.sleep(max(0, began + number / CHANGES_PER_SECOND - time.monotonic()))
-        fleet.set_running(number, False)
-    fleet.wait_for_running(fleet.size - CHANGES)
+        nodes.set_running(number, False)
+    nodes.wait_for_running(nodes.size - CHANGES)
     facts: Object = {"seconds": round(time.monotonic() - began, 1)}
     for name, command in PROGRAMS.items():
         facts[f"{name}_ms_per_change"] = round(1000 * (cpu_seconds(*command) - before[name]) / CHANGES, 3)
         facts[f"{name}_mib"] = peak_mib(*command)
     for number in range(CHANGES):
-        fleet.set_running(number, True)
+        nodes.set_running(number, True)
     return facts
 
 
 def measure(ns: Namespace) -> tuple[Object, list[Target]]:
-    fleet, facts = Fleet(ns), {}
+    nodes, facts = FakeNodes(ns), {}
     for size in SIZES:
-        fleet.grow(size)
-        facts[str(size)] = _cost(fleet)
+        nodes.grow(size)
+        facts[str(size)] = _cost(nodes)
     few, many = facts.values()
     growth = many["operator_ms_per_change"] / few["operator_ms_per_change"]
     return facts, [

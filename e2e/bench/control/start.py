@@ -50,7 +50,7 @@ def _stages(pod: Pod, created: float, admitted: float, started: float) -> dict[s
     if "initContainers" in pod.spec:
         sidecar = logged(rf"within sandbox \W+{sandbox[2]}.*Name:gpushare,.*returns container id \W+(\w+)")[2]
         ends["sidecar"] = _seconds(logged(rf"StartContainer for \W+{sidecar}\W+ returns")[1])
-        ends["its hook, and the kubelet's next look"] = creating("main")
+        ends["its hook, and the kubelet's next relist"] = creating("main")
     ends["container"] = started
     return {stage: end - began for (stage, end), began in zip(ends.items(), [created, *ends.values()], strict=False)}
 
@@ -78,7 +78,7 @@ def measure(ns: Namespace) -> tuple[Object, list[Target]]:
         "share, with limits": {"bound": "limits", "share": "small"},
     }
     starts: dict[str, list[dict[str, float]]] = {kind: [] for kind in kinds}
-    # The kubelet looks at its containers about once a second, and evenly spaced starts fall into step with it.
+    # The kubelet relists its containers about once a second, and evenly spaced starts fall into step with it.
     pauses = random.Random(1)
     for number in range(-1, ROUNDS):
         for index, (kind, options) in enumerate(kinds.items()):
@@ -92,5 +92,8 @@ def measure(ns: Namespace) -> tuple[Object, list[Target]]:
         }
         for kind, each in starts.items()
     }
-    ratio = facts["share"]["mean_ms"]["total"] / facts["plain"]["mean_ms"]["total"]
-    return facts, [Target("a share pod's start against a plain pod's", ratio, most=2)]
+    total = {kind: facts[kind]["mean_ms"]["total"] for kind in kinds}
+    ratios = {kind: round(total["share"] / total[kind], 3) for kind in ("plain", "any sidecar")}
+    # What any native sidecar adds is the kubelet's cost, so only the second ratio has a target.
+    what = f"a share pod's start ({ratios['plain']} times a plain pod's) against that of a pod with any native sidecar"
+    return facts | {"share_against": ratios}, [Target(what, ratios["any sidecar"], most=1.1)]

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from itertools import cycle, islice
 
 from harness import Object
-from harness.waiting import DEADLINE
+from harness.waiting import TIMEOUT
 
 from .figures import Window, summarise
 from .hosts import Address
@@ -26,7 +26,7 @@ class WorkerFailed(Exception):
 
 class Worker:
     def __init__(self, address: Address, order: Object) -> None:
-        self._socket = socket.create_connection(address, timeout=DEADLINE / 4)
+        self._socket = socket.create_connection(address, timeout=TIMEOUT / 4)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._answers = self._socket.makefile()
         self.identity: Object = {}

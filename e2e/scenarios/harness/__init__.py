@@ -6,20 +6,20 @@ from .namespace import Namespace
 from .node import Node, Release
 from .pods import WORKLOAD, Pod, container, deployment, pod_template
 from .tools import ROOT, helm, kubectl, manifests, run
-from .waiting import Hopeless, stays, wait_for
+from .waiting import StopWaiting, stays, wait_for
 
 __all__ = [
     "ROOT",
     "WORKLOAD",
     "Api",
     "ApiError",
-    "Hopeless",
     "MachinePython",
     "Namespace",
     "Node",
     "Object",
     "Pod",
     "Release",
+    "StopWaiting",
     "condition",
     "container",
     "deployment",

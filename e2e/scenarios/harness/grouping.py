@@ -13,7 +13,7 @@ SLOW = 10
 
 
 @dataclass
-class _Needs:
+class _ClusterSpec:
     gpus: str = "16"
     values: dict[str, object] = field(default_factory=dict)
     """As for `helm --set`."""
@@ -24,7 +24,7 @@ class _Needs:
     """It takes far longer than its number of tests suggests."""
 
     @classmethod
-    def of(cls, item: pytest.Item) -> "_Needs":
+    def of(cls, item: pytest.Item) -> "_ClusterSpec":
         marker = item.get_closest_marker("cluster")
         return cls(*marker.args, **marker.kwargs) if marker else cls()
 
@@ -34,7 +34,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         return
     by_file: dict[tuple[str, Path], list[str]] = defaultdict(list)
     for item in session.items:
-        by_file[json.dumps(asdict(_Needs.of(item)), sort_keys=True), item.path].append(item.nodeid)
+        by_file[json.dumps(asdict(_ClusterSpec.of(item)), sort_keys=True), item.path].append(item.nodeid)
 
     groups: list[tuple[str, list[str]]] = []
     for (needs, _), tests in by_file.items():
@@ -50,6 +50,6 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    needed, present = _Needs.of(item).gpus, os.environ.get("GPUSHARE_GPUS")
+    needed, present = _ClusterSpec.of(item).gpus, os.environ.get("GPUSHARE_GPUS")
     if present not in (None, "real", needed):
         pytest.skip(f"needs a cluster with --gpus {needed}")

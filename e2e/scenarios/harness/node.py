@@ -28,7 +28,7 @@ class Node:
         return int(amount.replace("k", "000"))
 
     def label(self, labels: dict[str, str | None]) -> None:
-        """None takes a label away."""
+        """None removes a label."""
         self.api.patch("Node", self.name, {"metadata": {"labels": labels}})
 
     def run(self, *command: object, fails: bool = False) -> str:

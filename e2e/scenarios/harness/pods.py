@@ -7,7 +7,7 @@ from typing import Any
 
 from .api import Api, ApiError, Object, condition
 from .tools import kubectl
-from .waiting import Hopeless, wait_for
+from .waiting import StopWaiting, wait_for
 
 WORKLOAD = "local.test/workload:latest"
 
@@ -125,14 +125,14 @@ class Pod:
     def _wait(self, check: Any, what: str) -> Any:
         __tracebackhide__ = True
 
-        def unless_ended() -> Any:
+        def unless_finished() -> Any:
             status = self.get()["status"]
             if not (value := check()) and status["phase"] in ("Succeeded", "Failed"):
                 end = f"{status['phase']} {status.get('reason', '')} {status.get('message', '')}".strip()
-                raise Hopeless(f"{self} ended ({end}) before {what}:\n{self.logs()}")
+                raise StopWaiting(f"{self} finished ({end}) before {what}:\n{self.logs()}")
             return value
 
-        return wait_for(unless_ended, f"{what} ({self})")
+        return wait_for(unless_finished, f"{what} ({self})")
 
     def wait_ready(self) -> "Pod":
         self._wait(self.ready, "it was ready")
@@ -150,8 +150,8 @@ class Pod:
         return wait_for(lambda: self.events(reason), f"the event {reason} on {self}")[-1]
 
     def wait_unschedulable(self) -> str:
-        """Waits until a scheduler has turned the pod down, and returns its reason."""
-        self._wait(lambda: condition(self.get(), "PodScheduled").get("status") == "False", "it was turned down")
+        """Waits until a scheduler has found no node for the pod, and returns its reason."""
+        self._wait(lambda: condition(self.get(), "PodScheduled").get("status") == "False", "it was unschedulable")
         return str(condition(self.get(), "PodScheduled").get("message"))
 
     def report(self, index: int = 0, container: str | None = None) -> Object:

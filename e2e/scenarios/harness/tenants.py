@@ -23,14 +23,14 @@ def serving(*flags: str) -> str:
 
 
 def server(ns: Namespace, name: str, share: str, *flags: str, **options: Any) -> Pod:
-    """Creates a pod that serves, and is restarted if it ends."""
+    """Creates a pod that serves, and is restarted if it exits."""
     return ns.pod(name, serving(*flags), share=share, **{"restartPolicy": "Always", **options})
 
 
 def assert_unharmed(*pods: Pod) -> None:
     """Each serves more requests from now on, and has never failed one or been restarted."""
     __tracebackhide__ = True
-    # A kubelet that has just restarted has no logs until it has heard of its pods.
+    # A kubelet that has just restarted has no logs until it has listed its pods.
     counts = wait_for(lambda: [len(pod.reports()) for pod in pods], "the pods' logs")
     for pod, count in zip(pods, counts, strict=True):
         pod.report(count + 1)
@@ -102,5 +102,5 @@ def host_pid(pod: Pod) -> int:
 
 
 def signal_by_file(pod: Pod) -> None:
-    """Makes /tmp/go from outside, for a container that may end before an exec in it could return."""
+    """Makes /tmp/go from outside, for a container that may exit before an exec in it could return."""
     Path(f"/proc/{host_pid(pod)}/root/tmp/go").touch()

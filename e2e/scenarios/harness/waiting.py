@@ -9,15 +9,15 @@ from .api import ApiError
 
 T = TypeVar("T")
 
-# Generous: it is reached only when a test fails.
-DEADLINE = float(os.environ.get("GPUSHARE_PATIENCE", 180))
+# Generous: it is reached only when a test fails. The second variable is the name that release 0.1 documented.
+TIMEOUT = float(os.environ.get("GPUSHARE_TIMEOUT") or os.environ.get("GPUSHARE_PATIENCE") or 180)
 
 
-class Hopeless(Exception):
-    """Raised by a condition that can no longer come true."""
+class StopWaiting(Exception):
+    """Raised by a condition that can no longer come true, so that `wait_for` fails at once."""
 
 
-def wait_for(check: Callable[[], T | None], what: str = "", seconds: float = DEADLINE) -> T:
+def wait_for(check: Callable[[], T | None], what: str = "", seconds: float = TIMEOUT) -> T:
     """The first true value of `check`. A failed assertion, a missing key and an API error all mean "not yet"."""
     __tracebackhide__ = True
     began = time.monotonic()

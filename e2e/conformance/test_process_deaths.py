@@ -9,7 +9,7 @@ from driver import Error, eventually
 KERNEL_SECONDS = 1
 
 
-def set_to_work(victim, neighbour):
+def launch_kernels(victim, neighbour):
     """Both have a kernel in flight; the neighbour's outlasts the victim's."""
     assert victim(f"gpu.launch_long({KERNEL_SECONDS})") is None
     assert neighbour(f"gpu.launch_long({KERNEL_SECONDS + 0.5})") is None
@@ -36,7 +36,7 @@ def test_holding_its_descriptors_until_the_kernel_has_ended_saves_the_neighbour(
     victim, neighbour = attached(), attached()
     victim("gpu.allocate(1024)")
     with victim.descriptors_held():
-        set_to_work(victim, neighbour)
+        launch_kernels(victim, neighbour)
         victim.kill()
         eventually(lambda: daemon.clients() == {neighbour.pid})
         assert neighbour("gpu.compute()") is None
@@ -46,7 +46,7 @@ def test_holding_its_descriptors_until_the_kernel_has_ended_saves_the_neighbour(
     assert daemon.status() == "ACTIVE"
 
 
-def test_letting_go_too_soon_still_breaks_the_neighbour(attached):
+def test_closing_the_descriptors_too_soon_still_breaks_the_neighbour(attached):
     victim, neighbour = attached(), attached()
     with victim.descriptors_held():
         victim("gpu.launch_long(10)")
@@ -60,7 +60,7 @@ def test_letting_go_too_soon_still_breaks_the_neighbour(attached):
 def test_a_terminated_client_can_be_killed_safely(daemon, attached):
     victim, neighbour = attached(), attached()
     command = f"terminate_client {daemon.server()} {victim.pid}"
-    set_to_work(victim, neighbour)
+    launch_kernels(victim, neighbour)
     assert daemon.ask(command) == "0"
     assert victim("gpu.synchronize()") == Error(810)
     victim.kill()
