@@ -26,7 +26,7 @@ def measure(bench: Bench, rounds: list[plan.Round], results: Results, real: bool
             results.fail(round.table, str(failure))
             continue
         print(f"{round.table} took {time.monotonic() - began:.0f} s")
-        if wrong := [line for row in measured if row["way"] not in round.doubted for line in figures.wrongs(row)]:
+        if wrong := [line for row in measured if row["way"] not in round.may_be_wrong for line in figures.wrongs(row)]:
             results.fail(round.table, "\n".join(["wrong answers", *dict.fromkeys(wrong)]))
         if real:
             rows += [{"round": number, **row} for row in measured]

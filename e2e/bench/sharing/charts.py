@@ -31,18 +31,18 @@ def bars(title: str, rows: list[Object]) -> str:
     for row in rows:
         if row["way"] in SERIES:
             speeds.setdefault((row["load"], row["way"]), row["shifts"][0])
-    scale = LONGEST / max(max(shift["per_second_each"]) for shift in speeds.values())
+    scale = LONGEST / max(max(cell["per_second_each"]) for cell in speeds.values())
     shapes, y = [_text(16, 28, title, 'font-size="15" font-weight="bold"')], 48
     for load in dict.fromkeys(load for load, _ in speeds):
         shapes.append(_text(16, y + 13, load, 'font-weight="bold"'))
         for way, (name, colour) in SERIES.items():
-            if shift := speeds.get((load, way)):
-                low, high = (LEFT + scale * pick(shift["per_second_each"]) for pick in (min, max))
+            if cell := speeds.get((load, way)):
+                low, high = (LEFT + scale * pick(cell["per_second_each"]) for pick in (min, max))
                 shapes += [
                     _text(LEFT - 8, y + 13, name, 'text-anchor="end"'),
-                    f'<rect x="{LEFT}" y="{y}" width="{scale * shift["per_second"]:.1f}" height="17" fill="{colour}"/>',
+                    f'<rect x="{LEFT}" y="{y}" width="{scale * cell["per_second"]:.1f}" height="17" fill="{colour}"/>',
                     f'<path d="M{low:.1f} {y + 8.5}H{high:.1f}" stroke="#222" stroke-width="2"/>',
-                    _text(high + 6, y + 13, f"{shift['per_second']:,.0f}"),
+                    _text(high + 6, y + 13, f"{cell['per_second']:,.0f}"),
                 ]
                 y += ROW
         y += ROW * 3 // 4

@@ -77,9 +77,9 @@ def targets(rows: list[Object]) -> Iterator[Target]:
 
 
 def describe(row: Object) -> str:
-    shifts = (
-        f"{shift['per_second']:8.0f}/s ({min(shift['per_second_each']):.0f} to {max(shift['per_second_each']):.0f})"
-        f" p99 {shift['p99_ms']:.2f} ms, {shift['multiprocessors']} SMs"
-        for shift in row["shifts"]
+    cells = (
+        f"{cell['per_second']:8.0f}/s ({min(cell['per_second_each']):.0f} to {max(cell['per_second_each']):.0f})"
+        f" p99 {cell['p99_ms']:.2f} ms, {cell['multiprocessors']} SMs"
+        for cell in row["shifts"]
     )
-    return f"  {row['load']:15}{row['way']:26}{' |'.join(shifts)}{''.join(f' WRONG: {line}' for line in wrongs(row))}"
+    return f"  {row['load']:15}{row['way']:26}{' |'.join(cells)}{''.join(f' WRONG: {line}' for line in wrongs(row))}"

@@ -41,8 +41,8 @@ RESNET, BULK, EAGER = Work("resnet"), Work("resnet", batch=128), Work("resnet", 
 
 
 @dataclass(frozen=True)
-class Crew:
-    """Like workers, each in another pod. With no `env` they have just what their share gave the pod."""
+class WorkerGroup:
+    """Identical workers, each in another pod. With no `env` they have just what their share gave the pod."""
 
     work: Work
     count: int
@@ -52,17 +52,17 @@ class Crew:
     memory_part: int = 0
     """Limits each worker to the card's memory divided by this."""
 
-    def having(self, **env: object) -> "Crew":
+    def with_env(self, **env: object) -> "WorkerGroup":
         return replace(self, env=(*self.env, *((k, None if v is None else str(v)) for k, v in env.items())))
 
-    def capped(self, percent: int, low: bool = False) -> "Crew":
-        return self.having(**{CAP: percent, PRIORITY: int(low)})
+    def capped(self, percent: int, low: bool = False) -> "WorkerGroup":
+        return self.with_env(**{CAP: percent, PRIORITY: int(low)})
 
-    def sliced(self) -> "Crew":
+    def sliced(self) -> "WorkerGroup":
         """With no daemon to find, CUDA runs without MPS."""
-        return self.having(**{PIPES: "/nowhere", CAP: None, MEMORY: None, PRIORITY: None})
+        return self.with_env(**{PIPES: "/nowhere", CAP: None, MEMORY: None, PRIORITY: None})
 
-    def nvidia(self, tenants: int) -> "Crew":
+    def nvidia(self, tenants: int) -> "WorkerGroup":
         return replace(self.capped(100 // tenants), memory_part=tenants)
 
     @property
@@ -71,10 +71,10 @@ class Crew:
 
 
 @dataclass(frozen=True)
-class Shift:
-    """So many of a crew's workers, or streams, are busy: without a pause, or with a request every `period`."""
+class Activity:
+    """So many of a group's workers, or streams, are busy: without a pause, or with a request every `period`."""
 
-    crew: Crew
+    group: WorkerGroup
     busy: int
     period: float = 0
 
@@ -83,72 +83,72 @@ class Shift:
 class Trial:
     way: str
     load: str
-    shifts: tuple[Shift, ...]
+    activities: tuple[Activity, ...]
 
 
 @dataclass(frozen=True)
 class Round:
-    """Trials whose workers live at the same time and take turns. MPS serves 48 at most, the lately ended included."""
+    """Trials whose workers live at the same time and take turns. MPS serves 48, counting any that just exited."""
 
     table: str
     trials: list[Trial]
     seconds: float = 0.25
     repeats: int = 3
-    doubted: tuple[str, ...] = ()
+    may_be_wrong: tuple[str, ...] = ()
     """The ways whose wrong answers are a finding, and no failure."""
 
     @property
-    def crews(self) -> list[Crew]:
-        return list(dict.fromkeys(shift.crew for trial in self.trials for shift in trial.shifts))
+    def groups(self) -> list[WorkerGroup]:
+        return list(dict.fromkeys(activity.group for trial in self.trials for activity in trial.activities))
 
 
-def at_loads(ways: dict[str, Crew], loads: Iterable[int]) -> list[Trial]:
-    return [Trial(way, f"{busy} busy", (Shift(crew, busy),)) for busy in loads for way, crew in ways.items()]
+def at_loads(ways: dict[str, WorkerGroup], loads: Iterable[int]) -> list[Trial]:
+    return [Trial(way, f"{busy} busy", (Activity(group, busy),)) for busy in loads for way, group in ways.items()]
 
 
-def one_process(work: Work, streams: int) -> Crew:
-    return Crew(work, 1, PLAIN, streams=streams).sliced().having(**{CONNECTIONS: 32})
+def one_process(work: Work, streams: int) -> WorkerGroup:
+    return WorkerGroup(work, 1, PLAIN, streams=streams).sliced().with_env(**{CONNECTIONS: 32})
 
 
-def every_way(work: Work) -> dict[str, Crew]:
-    crew = Crew(work, 8)
-    ways = {DEFAULT: crew, TUNED: replace(crew, share="tuned"), NVIDIA: crew.nvidia(8), SLICING: crew.sliced()}
+def every_way(work: Work) -> dict[str, WorkerGroup]:
+    group = WorkerGroup(work, 8)
+    ways = {DEFAULT: group, TUNED: replace(group, share="tuned"), NVIDIA: group.nvidia(8), SLICING: group.sliced()}
     return ways | ({STREAMS: one_process(work, 8)} if work.graph else {})
 
 
-def beside(way: str, critical: Crew, bulk: Crew) -> Trial:
-    return Trial(way, "together", (Shift(critical, 1, PERIOD), Shift(bulk, 1)))
+def beside(way: str, critical: WorkerGroup, bulk: WorkerGroup) -> Trial:
+    return Trial(way, "together", (Activity(critical, 1, PERIOD), Activity(bulk, 1)))
 
 
 def latency() -> Round:
-    critical, bulk = Crew(RESNET, 1), Crew(BULK, 1)
+    critical, bulk = WorkerGroup(RESNET, 1), WorkerGroup(BULK, 1)
     trials = [
         beside(TUNED, replace(critical, share="critical"), replace(bulk, share="bulk")),
         beside(SLICING, critical.sliced(), bulk.sliced()),
         beside(NVIDIA, critical.nvidia(2), bulk.nvidia(2)),
         beside(DEFAULT, critical, bulk),
-        Trial(SLICING, "critical alone", (Shift(critical.sliced(), 1, PERIOD),)),
-        Trial(SLICING, "bulk alone", (Shift(bulk.sliced(), 1),)),
+        Trial(SLICING, "critical alone", (Activity(critical.sliced(), 1, PERIOD),)),
+        Trial(SLICING, "bulk alone", (Activity(bulk.sliced(), 1),)),
     ]
     return Round("latency", trials, seconds=0.6, repeats=5)
 
 
-def overhead(table: str, crew: Crew) -> Round:
-    ways = {"pod": crew, PLAIN: replace(crew, share=PLAIN)}
+def overhead(table: str, group: WorkerGroup) -> Round:
+    ways = {"pod": group, PLAIN: replace(group, share=PLAIN)}
     return Round(table, at_loads(ways, [8, 1]), seconds=0.3, repeats=8)
 
 
 def caps() -> Round:
     """Only the advised ones: under most others cuBLAS gives wrong answers."""
-    ways = {f"cap {cap}": Crew(RESNET, 8).capped(cap) for cap in (12, 25, 50, 100)}
+    ways = {f"cap {cap}": WorkerGroup(RESNET, 8).capped(cap) for cap in (12, 25, 50, 100)}
     return Round("caps", at_loads(ways, [8, 4, 2, 1]))
 
 
 def alone() -> Round:
     """Five processes of each kind, since their rates differ."""
-    crew = Crew(RESNET, 5)
+    group = WorkerGroup(RESNET, 5)
     return Round(
-        "alone", at_loads({DEFAULT: crew, "cap 100": crew.capped(100), SLICING: crew.sliced()}, [1]), repeats=5
+        "alone", at_loads({DEFAULT: group, "cap 100": group.capped(100), SLICING: group.sliced()}, [1]), repeats=5
     )
 
 
@@ -156,16 +156,16 @@ def answers() -> list[Round]:
     """A cap changes which kernels NVIDIA's libraries choose. Each is tried alone, outside any pod."""
     tried = [6, 10, 12, 15, 20, 25, 27, 30, 33, 35, 40, 45, 50, 55, 60, 66, 70, 75, 80, 90, 100]
     works = {"resnet": RESNET, "batch 128": BULK, "encoder": Work("encoder"), "decoder": Work("decoder")}
-    doubted = tuple(f"cap {cap}" for cap in tried if cap not in SAFE_CAPS)
+    may_be_wrong = tuple(f"cap {cap}" for cap in tried if cap not in SAFE_CAPS)
 
     def trials(work: Work) -> list[Trial]:
-        return at_loads({f"cap {cap}": Crew(work, 1, PLAIN).capped(cap) for cap in tried}, [1])
+        return at_loads({f"cap {cap}": WorkerGroup(work, 1, PLAIN).capped(cap) for cap in tried}, [1])
 
-    return [Round(f"answers of {name}", trials(work), 0.05, 1, doubted) for name, work in works.items()]
+    return [Round(f"answers of {name}", trials(work), 0.05, 1, may_be_wrong) for name, work in works.items()]
 
 
 def latency_sweep() -> Round:
-    critical, bulk = Crew(RESNET, 1), Crew(BULK, 1)
+    critical, bulk = WorkerGroup(RESNET, 1), WorkerGroup(BULK, 1)
     trials = [
         beside(f"cap 100, bulk cap {cap}{' low' * low}", critical.capped(100), bulk.capped(cap, low))
         for cap in (25, 50, 100)
@@ -176,12 +176,12 @@ def latency_sweep() -> Round:
 
 def other_settings() -> list[Round]:
     """In two rounds, since more connections leave room for fewer clients."""
-    crew = Crew(RESNET, 8)
+    group = WorkerGroup(RESNET, 8)
     rounds = [
-        {"low": crew.having(**{PRIORITY: 1}), "1 connection": crew.having(**{CONNECTIONS: 1})},
-        {"4 connections": crew.having(**{CONNECTIONS: 4})},
+        {"low": group.with_env(**{PRIORITY: 1}), "1 connection": group.with_env(**{CONNECTIONS: 1})},
+        {"4 connections": group.with_env(**{CONNECTIONS: 4})},
     ]
-    return [Round("settings", at_loads({DEFAULT: crew} | ways, [8])) for ways in rounds]
+    return [Round("settings", at_loads({DEFAULT: group} | ways, [8])) for ways in rounds]
 
 
 def tenants() -> list[Round]:
@@ -189,25 +189,25 @@ def tenants() -> list[Round]:
 
     The workers are too many for one round, so each round has the default's to compare with.
     """
-    crew, counts = Crew(RESNET, 16), [1, 2, 4, 8, 16]
-    policy = [at_loads({NVIDIA: Crew(RESNET, count).nvidia(count)}, [count])[0] for count in counts]
+    group, counts = WorkerGroup(RESNET, 16), [1, 2, 4, 8, 16]
+    policy = [at_loads({NVIDIA: WorkerGroup(RESNET, count).nvidia(count)}, [count])[0] for count in counts]
     return [
-        Round("tenants", at_loads({DEFAULT: crew, STREAMS: one_process(RESNET, 16)}, counts) + policy[:4]),
-        Round("tenants", at_loads({DEFAULT: crew, SLICING: crew.sliced()}, counts)),
-        Round("tenants", at_loads({DEFAULT: crew}, [16]) + policy[4:]),
-        Round("tenants", at_loads({DEFAULT: crew, "cap 12": crew.capped(12)}, [16])),
+        Round("tenants", at_loads({DEFAULT: group, STREAMS: one_process(RESNET, 16)}, counts) + policy[:4]),
+        Round("tenants", at_loads({DEFAULT: group, SLICING: group.sliced()}, counts)),
+        Round("tenants", at_loads({DEFAULT: group}, [16]) + policy[4:]),
+        Round("tenants", at_loads({DEFAULT: group, "cap 12": group.capped(12)}, [16])),
     ]
 
 
 def saturating() -> Round:
-    crew = Crew(BULK, 2)
-    return Round("batch 128", at_loads({DEFAULT: crew, NVIDIA: crew.nvidia(2), SLICING: crew.sliced()}, [2, 1]))
+    group = WorkerGroup(BULK, 2)
+    return Round("batch 128", at_loads({DEFAULT: group, NVIDIA: group.nvidia(2), SLICING: group.sliced()}, [2, 1]))
 
 
 PARTS = {
     "throughput": [Round("resnet", at_loads(every_way(RESNET), [8, 1]), seconds=0.3, repeats=8)],
     "latency": [latency()],
-    "overhead": [overhead("overhead", Crew(RESNET, 8))],
+    "overhead": [overhead("overhead", WorkerGroup(RESNET, 8))],
     "answers": answers(),
     "caps": [caps()],
     "alone": [alone()],
@@ -221,30 +221,30 @@ PARTS = {
 }
 
 
-def seats(round: Round, share: str) -> dict[Crew, range]:
+def worker_numbers(round: Round, share: str) -> dict[WorkerGroup, range]:
     """Numbers a share's workers. Worker N goes to pod N modulo the number of pods."""
     found, first = {}, 0
-    for crew in round.crews:
-        if crew.share == share:
-            found[crew], first = range(first, first + crew.count), first + crew.count
+    for group in round.groups:
+        if group.share == share:
+            found[group], first = range(first, first + group.count), first + group.count
     return found
 
 
 def pods_needed(round: Round, share: str) -> int:
     """A share has room for two workers with small batches, or for one with large ones."""
-    crews = seats(round, share)
-    each = 1 if any(crew.work.batch > 1 for crew in crews) else 2
-    return max([-(-sum(crew.count for crew in crews) // each), *(crew.count for crew in crews)])
+    groups = worker_numbers(round, share)
+    each = 1 if any(group.work.batch > 1 for group in groups) else 2
+    return max([-(-sum(group.count for group in groups) // each), *(group.count for group in groups)])
 
 
 def rehearsal(round: Round) -> Round:
     """Small enough for a CPU."""
 
-    def shrink(shift: Shift) -> Shift:
-        crew = shift.crew
-        work = replace(crew.work, batch=min(crew.work.batch, 2))
-        crew = replace(crew, work=work, count=1, streams=min(crew.streams, 2))
-        return Shift(crew, min(shift.busy, crew.streams), shift.period * 100)
+    def shrink(activity: Activity) -> Activity:
+        group = activity.group
+        work = replace(group.work, batch=min(group.work.batch, 2))
+        group = replace(group, work=work, count=1, streams=min(group.streams, 2))
+        return Activity(group, min(activity.busy, group.streams), activity.period * 100)
 
-    trials = [replace(trial, shifts=tuple(map(shrink, trial.shifts))) for trial in round.trials]
+    trials = [replace(trial, activities=tuple(map(shrink, trial.activities))) for trial in round.trials]
     return replace(round, trials=trials, seconds=0.1, repeats=1)
