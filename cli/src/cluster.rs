@@ -1,4 +1,5 @@
-//! Reaches the cluster as kubectl would, and reads what the user's rights allow.
+//! Connects to the API server as kubectl would, and lists objects. A kind that the user may not list is an answer, not
+//! an error.
 
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 
@@ -101,51 +102,54 @@ impl Connection {
 
 /// Why a kind of object cannot be listed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Unseen {
+pub enum ListError {
     Forbidden,
     NoSuchKind,
 }
 
-pub type Seen<K> = Result<Vec<K>, Unseen>;
+pub type Listed<K> = Result<Vec<K>, ListError>;
 
 pub struct Cluster {
     client: Client,
     server: String,
-    patience: Duration,
+    request_timeout: Duration,
     pub all_namespaces: bool,
 }
 
 impl Cluster {
     pub async fn connect(connection: Connection) -> Result<Self> {
-        let patience = Some(connection.request_timeout).filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
+        let request_timeout = Some(connection.request_timeout).filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
         let all_namespaces = connection.all_namespaces;
         let config = connection.config().await?;
         let server = config.cluster_url.to_string();
         let client = Client::try_from(config).with_context(|| format!("cannot connect to {server}"))?;
-        Ok(Self { client, server, patience, all_namespaces })
+        Ok(Self { client, server, request_timeout, all_namespaces })
     }
 
     pub fn namespace(&self) -> &str {
         self.client.default_namespace()
     }
 
-    pub fn everywhere<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+    pub fn all_objects<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
         Api::all(self.client.clone())
     }
 
-    pub fn within<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Api<K> {
+    pub fn in_namespace<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
+        &self,
+        namespace: &str,
+    ) -> Api<K> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
     /// The namespace, or all of them with `-A`.
     pub fn in_scope<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
-        if self.all_namespaces { self.everywhere() } else { self.within(self.namespace()) }
+        if self.all_namespaces { self.all_objects() } else { self.in_namespace(self.namespace()) }
     }
 
     /// The API server's answer or its refusal. The outer error means that it cannot be asked at all.
     pub async fn ask<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<Result<T, Status>> {
-        let Self { server, patience, .. } = self;
-        match timeout(*patience, request).await {
+        let Self { server, request_timeout, .. } = self;
+        match timeout(*request_timeout, request).await {
             Ok(Ok(answer)) => Ok(Ok(answer)),
             Ok(Err(kube::Error::Api(status))) if status.code == 401 => {
                 Err(anyhow!("{server} does not accept your credentials: log in again"))
@@ -155,19 +159,21 @@ impl Cluster {
                 Err(error).context("cannot read the cluster's answer: use the kubectl-gpushare of the chart's version")
             }
             Ok(Err(error)) => Err(anyhow!("cannot reach {server}: {}", anyhow!(error).root_cause())),
-            Err(_) => Err(anyhow!("{server} did not answer in {patience:?}: check it, or raise --request-timeout")),
+            Err(_) => {
+                Err(anyhow!("{server} did not answer in {request_timeout:?}: check it, or raise --request-timeout"))
+            }
         }
     }
 
-    pub async fn list<K>(&self, api: Api<K>, which: ListParams) -> Result<Seen<K>>
+    pub async fn list<K>(&self, api: Api<K>, which: ListParams) -> Result<Listed<K>>
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
     {
         self.list_where(api, which, |_| true).await
     }
 
-    /// Reads page by page, so that only what is kept takes memory.
-    pub async fn list_where<K>(&self, api: Api<K>, which: ListParams, keep: impl Fn(&K) -> bool) -> Result<Seen<K>>
+    /// Lists page by page, so that only the objects that are kept take memory.
+    pub async fn list_where<K>(&self, api: Api<K>, which: ListParams, keep: impl Fn(&K) -> bool) -> Result<Listed<K>>
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
     {
@@ -175,8 +181,8 @@ impl Cluster {
         loop {
             let page = match self.ask(api.list(&which)).await? {
                 Ok(page) => page,
-                Err(status) if status.code == 403 => return Ok(Err(Unseen::Forbidden)),
-                Err(status) if status.code == 404 => return Ok(Err(Unseen::NoSuchKind)),
+                Err(status) if status.code == 403 => return Ok(Err(ListError::Forbidden)),
+                Err(status) if status.code == 404 => return Ok(Err(ListError::NoSuchKind)),
                 Err(status) => return Err(anyhow!("cannot list {}: {}", K::plural(&()), status.message)),
             };
             kept.extend(page.items.into_iter().filter(&keep));

@@ -10,14 +10,14 @@ use kube::ResourceExt;
 use tokio::time::timeout;
 
 use crate::{
-    Arguments,
-    cluster::{Cluster, Seen, all},
+    arguments::Arguments,
+    cluster::{Cluster, Listed, all},
     pods,
     terminal::plain,
 };
 
 pub const PROGRAM: &str = "kubectl_complete-gpushare";
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// The last line of an answer says whether the shell may offer file names.
 const FILES: &str = ":0\n";
 const NO_FILES: &str = ":4\n";
@@ -60,7 +60,7 @@ fn flags(arg: &Arg) -> impl Iterator<Item = String> {
     arg.get_long().map(|long| format!("--{long}")).into_iter().chain(arg.get_short().map(|short| format!("-{short}")))
 }
 
-fn names<K: ResourceExt>(seen: Seen<K>) -> Vec<String> {
+fn names<K: ResourceExt>(seen: Listed<K>) -> Vec<String> {
     seen.iter().flatten().map(K::name_any).collect()
 }
 
@@ -77,8 +77,8 @@ async fn look_up(id: &str, typed: &[String]) -> Result<Vec<String>> {
         "namespace" | "node" | "pod" => {
             let cluster = Cluster::connect(connection).await?;
             match id {
-                "namespace" => names(cluster.list(cluster.everywhere::<Namespace>(), all()).await?),
-                "node" => names(cluster.list(cluster.everywhere::<GpuNode>(), all()).await?),
+                "namespace" => names(cluster.list(cluster.all_objects::<Namespace>(), all()).await?),
+                "node" => names(cluster.list(cluster.all_objects::<GpuNode>(), all()).await?),
                 _ => names(cluster.list_where(cluster.in_scope::<Pod>(), all(), pods::asks_for_gpu).await?),
             }
         }
@@ -97,7 +97,7 @@ pub async fn for_kubectl(mut typed: Vec<String>) -> String {
         (Wanted::Value(id), _) if id == "kubeconfig" => return FILES.into(),
         // An error in the middle of someone's typing would be worse than no answer.
         (Wanted::Value(id), complete) => {
-            timeout(PATIENCE, look_up(&id, &typed[..complete])).await.ok().and_then(Result::ok).unwrap_or_default()
+            timeout(TIMEOUT, look_up(&id, &typed[..complete])).await.ok().and_then(Result::ok).unwrap_or_default()
         }
     };
     let lines = candidates.iter().filter(|word| word.starts_with(&current)).map(|word| plain(word) + "\n");

@@ -1,8 +1,10 @@
-//! `kubectl gpushare`. Each command gathers what its user may read ([`cluster`]), works out a report with pure
-//! functions, and prints it ([`terminal`]). It changes nothing in the cluster.
+//! `kubectl gpushare`. In come a command line (`arguments`) and whatever its user may read from the API server
+//! (`cluster`). `top` and `doctor` turn that into a report with pure functions, and `terminal` prints it. It changes
+//! nothing in the cluster.
 
 #![forbid(unsafe_code)]
 
+mod arguments;
 mod cluster;
 mod complete;
 mod doctor;
@@ -16,34 +18,9 @@ use clap::{CommandFactory, Parser};
 
 pub use crate::terminal::explain;
 use crate::{
-    cluster::{Cluster, Connection},
-    terminal::Format,
+    arguments::{Arguments, Command},
+    cluster::Cluster,
 };
-
-/// Shows who is on each GPU, and diagnoses what is wrong.
-#[derive(Parser)]
-#[command(name = "kubectl-gpushare", bin_name = "kubectl gpushare", version, disable_help_subcommand = true)]
-struct Arguments {
-    #[command(subcommand)]
-    command: Command,
-    /// Print data instead of text
-    #[arg(long, short, global = true, value_name = "FORMAT", ignore_case = true)]
-    output: Option<Format>,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-#[derive(clap::Subcommand)]
-enum Command {
-    /// Draw each GPU with its tenants, and list pods with their use, limit and a suggested size
-    Top(top::Options),
-    /// Check the chain from the driver to a pod, and give the cure for each failure
-    Doctor(doctor::Options),
-    /// Print a shell's completion script for kubectl-gpushare
-    ///
-    /// To complete `kubectl gpushare`, put a link to this program named kubectl_complete-gpushare on your PATH.
-    Completion { shell: clap_complete::Shell },
-}
 
 pub async fn run() -> anyhow::Result<ExitCode> {
     let mut words = env::args_os().map(|word| word.to_string_lossy().into_owned());

@@ -1,4 +1,4 @@
-//! What both commands ask about a pod.
+//! What `top` and `doctor` both read from a pod: whether it requests a GPU, and why it is not running.
 
 use gpushare_api::{
     names::{MEMORY_RESOURCE, WHOLE_RESOURCE},
@@ -8,7 +8,7 @@ use gpushare_api::{
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
 
 pub const SCHEDULER: &str = "gpushare";
-/// The other name that the chart gives whole GPUs. Only the chart's scheduler tells ours from another plugin's.
+/// The chart can offer whole GPUs under this name too. Only the pod's scheduler then tells whether gpushare serves it.
 const NVIDIA_RESOURCE: &str = "nvidia.com/gpu";
 
 pub fn asks_for_gpu(pod: &Pod) -> bool {
@@ -39,17 +39,17 @@ pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
 
 /// Why a pod is not running, in the words of its scheduler or its kubelet.
 #[derive(Debug, PartialEq)]
-pub struct Holdup {
+pub struct WaitingState {
     pub reason: String,
     pub message: String,
 }
 
-/// The [`Holdup`]s that are only steps on the way.
+/// The reasons of a [`WaitingState`] that is a normal step in a pod's start.
 pub const STARTING: &str = "Starting";
 pub const NOT_SCHEDULED: &str = "NotScheduled";
 
-pub fn holdup(pod: &Pod) -> Option<Holdup> {
-    let held = |reason: &str, message: String| Some(Holdup { reason: reason.into(), message });
+pub fn waiting_state(pod: &Pod) -> Option<WaitingState> {
+    let held = |reason: &str, message: String| Some(WaitingState { reason: reason.into(), message });
     let status = pod.status.clone().unwrap_or_default();
     if node(pod).is_none() {
         return match status.conditions.into_iter().flatten().find(|condition| condition.type_ == "PodScheduled") {
@@ -66,7 +66,7 @@ pub fn holdup(pod: &Pod) -> Option<Holdup> {
         Some("Running" | "Succeeded") => stuck,
         Some("Failed") => held(
             status.reason.as_deref().unwrap_or("Failed"),
-            status.message.unwrap_or_else(|| "a container ended with an error".into()),
+            status.message.unwrap_or_else(|| "a container exited with an error".into()),
         ),
         _ => stuck.or_else(|| held(STARTING, "its containers are being created".into())),
     }
@@ -79,10 +79,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_first_real_obstacle_is_the_holdup() {
+    fn the_reason_is_that_of_the_first_container_with_a_real_problem() {
         let reason = |node: Value, status: Value| {
             let pod = from_value(json!({"spec": {"nodeName": node}, "status": status})).unwrap();
-            holdup(&pod).map(|holdup| holdup.reason).unwrap_or_default()
+            waiting_state(&pod).map(|waiting_state| waiting_state.reason).unwrap_or_default()
         };
         let waiting = |reason| json!([{"name": "c", "state": {"waiting": {"reason": reason}}}]);
         let refused = json!({"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]});

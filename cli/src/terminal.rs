@@ -1,4 +1,5 @@
-//! Writing to a terminal or a pipe. Text from the cluster gets there only through [`text`], so it stays text.
+//! Prints tables, JSON and YAML. Text from the cluster is printed only through [`text`] or [`Format::write`], which
+//! escape anything that a terminal would interpret.
 
 use std::io::{self, ErrorKind, Write};
 
@@ -62,7 +63,7 @@ pub fn table(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect()
 }
 
-/// Returns false if the reader has gone, as `head` does.
+/// Returns false if the reader has closed the pipe, as `head` does.
 pub fn print(output: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush()) {

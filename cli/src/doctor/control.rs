@@ -1,4 +1,4 @@
-//! Checks of what decides for the cluster: the operator, its webhook and the scheduler.
+//! Checks the cluster-wide parts: the chart, the operator, its webhook and the scheduler.
 
 use gpushare_api::record::Record;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
@@ -9,15 +9,15 @@ use super::{
     finding::{Check, Finding},
 };
 use crate::{
-    cluster::Unseen,
-    pods::{self, Holdup},
+    cluster::ListError,
+    pods::{self, WaitingState},
 };
 
 const RESTORE: &str = "run `helm upgrade` on the release, which puts it back";
 
-pub fn absence(facts: &Facts) -> Option<Finding> {
+pub fn installation(facts: &Facts) -> Option<Finding> {
     let has_crds =
-        !matches!(facts.shares, Err(Unseen::NoSuchKind)) && !matches!(facts.gpu_nodes, Err(Unseen::NoSuchKind));
+        !matches!(facts.shares, Err(ListError::NoSuchKind)) && !matches!(facts.gpu_nodes, Err(ListError::NoSuchKind));
     match (has_crds, facts.deployments.as_ref().map(Vec::is_empty)) {
         (false, Ok(false)) => Some(Check::Chart.failed(
             "NoCrds",
@@ -69,8 +69,8 @@ fn replicas(check: Check, component: &str, deployment: &Deployment, facts: &Fact
     if ready >= wanted {
         return check.ok(count);
     }
-    let stuck = facts.chart_pods.iter().flatten().filter(|pod| is_component(*pod, component)).find_map(ailment);
-    let refused = facts.refusal_of(component).map(|why| ("PodsRefused".into(), why.into(), REFUSED.into()));
+    let stuck = facts.chart_pods.iter().flatten().filter(|pod| is_component(*pod, component)).find_map(problem);
+    let refused = facts.failed_create_of(component).map(|why| ("PodsRefused".into(), why.into(), REFUSED.into()));
     let (reason, cause, cure) = stuck.or(refused).unwrap_or_else(|| {
         let logs = format!("read `kubectl logs deployment/{name} -n {namespace} --all-containers`");
         ("NotReady".into(), "the others fail their readiness probe".into(), logs)
@@ -84,8 +84,8 @@ pub const REFUSED: &str = "let the chart's namespace run them: it needs the labe
     pod-security.kubernetes.io/enforce=privileged, and on GKE a ResourceQuota for system-node-critical pods";
 
 /// The reason, cause and cure of one of the chart's pods that is not running.
-pub fn ailment(pod: &Pod) -> Option<(String, String, String)> {
-    let Holdup { reason, message } = pods::holdup(pod)?;
+pub fn problem(pod: &Pod) -> Option<(String, String, String)> {
+    let WaitingState { reason, message } = pods::waiting_state(pod)?;
     let (name, namespace) = (pod.name_any(), pod.namespace().unwrap_or_default());
     let cure = if reason.contains("Image") {
         "put the image where the nodes can pull it, and set the chart's image, scheduler.image or imagePullSecrets"
@@ -124,7 +124,7 @@ fn webhook(facts: &Facts) -> Finding {
     } else if message.contains("cannot create resource") {
         check.skipped(format!("you may not create pods in {namespace}, even as a dry run"))
     } else if message.contains("exceeded quota") {
-        let cure = format!("end some pods, or raise the quota: `kubectl describe resourcequota -n {namespace}`");
+        let cure = format!("delete some pods, or raise the quota: `kubectl describe resourcequota -n {namespace}`");
         check.warning("QuotaUsedUp", format!("a pod with a 1 GiB share is refused: {message}"), cure)
     } else {
         check.skipped(format!("something else refused the trial pod: {message}"))

@@ -1,4 +1,5 @@
-//! The outcome of a check. With `-o json` its field names, checks and reasons are a promise.
+//! The result of a check, and how it is printed. Scripts read `-o json`, so its field names, checks and reasons must
+//! not change.
 
 use console::Style;
 use serde::Serialize;
@@ -22,7 +23,7 @@ pub enum Check {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum Status {
+pub enum Outcome {
     Ok,
     Warning,
     Failed,
@@ -32,7 +33,7 @@ pub enum Status {
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub check: Check,
-    pub status: Status,
+    pub status: Outcome,
     /// The cause in one word.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -43,19 +44,19 @@ pub struct Finding {
 
 impl Check {
     pub fn ok(self, message: impl Into<String>) -> Finding {
-        Finding { check: self, status: Status::Ok, reason: None, message: message.into(), cure: None }
+        Finding { check: self, status: Outcome::Ok, reason: None, message: message.into(), cure: None }
     }
 
     pub fn skipped(self, message: impl Into<String>) -> Finding {
-        Finding { status: Status::Skipped, ..self.ok(message) }
+        Finding { status: Outcome::Skipped, ..self.ok(message) }
     }
 
     pub fn failed(self, reason: &str, message: impl Into<String>, cure: impl Into<String>) -> Finding {
-        Finding { status: Status::Failed, reason: Some(reason.into()), cure: Some(cure.into()), ..self.ok(message) }
+        Finding { status: Outcome::Failed, reason: Some(reason.into()), cure: Some(cure.into()), ..self.ok(message) }
     }
 
     pub fn warning(self, reason: &str, message: impl Into<String>, cure: impl Into<String>) -> Finding {
-        Finding { status: Status::Warning, ..self.failed(reason, message, cure) }
+        Finding { status: Outcome::Warning, ..self.failed(reason, message, cure) }
     }
 }
 
@@ -63,15 +64,15 @@ pub fn draw(findings: &[Finding]) -> String {
     let mut rows = Vec::new();
     for Finding { check, status, message, cure, .. } in findings {
         let (word, style) = match status {
-            Status::Ok => ("ok", Style::new().green()),
-            Status::Warning => ("WARN", Style::new().yellow()),
-            Status::Failed => ("FAIL", Style::new().red().bold()),
-            Status::Skipped => ("skip", Style::new().dim()),
+            Outcome::Ok => ("ok", Style::new().green()),
+            Outcome::Warning => ("WARN", Style::new().yellow()),
+            Outcome::Failed => ("FAIL", Style::new().red().bold()),
+            Outcome::Skipped => ("skip", Style::new().dim()),
         };
         rows.push(vec![text(word, &style), format!("{check:?}"), plain(message)]);
         rows.extend(cure.iter().map(|cure| vec![String::new(), String::new(), plain(&format!("Cure: {cure}"))]));
     }
     let count = |status| findings.iter().filter(|finding| finding.status == status).count();
-    let [failed, warned, skipped] = [Status::Failed, Status::Warning, Status::Skipped].map(count);
+    let [failed, warned, skipped] = [Outcome::Failed, Outcome::Warning, Outcome::Skipped].map(count);
     format!("{}\n{failed} failed, {warned} warned, {skipped} skipped.\n", table(&rows))
 }

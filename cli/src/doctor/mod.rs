@@ -1,4 +1,5 @@
-//! `kubectl gpushare doctor`: gathers [`Facts`], and each check turns them into [`Finding`]s.
+//! `kubectl gpushare doctor`. It gathers [`Facts`] from the cluster, and the checks turn them into [`Finding`]s:
+//! `control` for the operator and the scheduler, then `nodes`, `shares` and `pod`.
 
 mod control;
 mod facts;
@@ -14,7 +15,7 @@ use serde::Serialize;
 
 use self::{
     facts::Facts,
-    finding::{Finding, Status},
+    finding::{Finding, Outcome},
 };
 use crate::{
     cluster::{self, Cluster},
@@ -28,13 +29,13 @@ pub struct Options {
     pod: Option<String>,
 }
 
-/// As `kubectl get -o name` prints it, too.
+/// Also accepts `pod/NAME`, which `kubectl get -o name` prints.
 fn pod_name(text: &str) -> Result<String, &'static str> {
     cluster::name(["pod/", "pods/"].iter().find_map(|kind| text.strip_prefix(kind)).unwrap_or(text))
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Diagnosis {
     healthy: bool,
     findings: Vec<Finding>,
 }
@@ -42,18 +43,20 @@ struct Report {
 pub async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -> Result<ExitCode> {
     let findings = examine(&Facts::gather(cluster, options.pod.as_deref()).await?);
     ensure!(
-        findings.iter().any(|finding| finding.status != Status::Skipped),
+        findings.iter().any(|finding| finding.status != Outcome::Skipped),
         "your rights allow no check in the namespace {}: pass -n with one that you may view",
         cluster.namespace()
     );
-    let report = Report { healthy: findings.iter().all(|finding| finding.status != Status::Failed), findings };
-    terminal::print(&format.map_or_else(|| Ok(finding::draw(&report.findings)), |format| format.write(&report))?)?;
-    Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let diagnosis = Diagnosis { healthy: findings.iter().all(|finding| finding.status != Outcome::Failed), findings };
+    terminal::print(
+        &format.map_or_else(|| Ok(finding::draw(&diagnosis.findings)), |format| format.write(&diagnosis))?,
+    )?;
+    Ok(if diagnosis.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// In the order of the chain, so that the first failure is the one to cure first.
+/// Each part comes before those that depend on it, so the first failure is the one to fix first.
 fn examine(facts: &Facts) -> Vec<Finding> {
-    if let Some(absent) = control::absence(facts) {
+    if let Some(absent) = control::installation(facts) {
         return vec![absent];
     }
     [control::check, nodes::check, shares::check, pod::check].iter().flat_map(|check| check(facts)).collect()

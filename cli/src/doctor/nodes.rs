@@ -1,4 +1,4 @@
-//! Checks of each GPU node. A node's checks stop at its first failure, since those after it would only echo it.
+//! Checks each GPU node. A node's checks stop at its first failure, since the later ones would fail for the same cause.
 
 use std::collections::HashMap;
 
@@ -6,36 +6,37 @@ use gpushare_api::{
     condition::{self, READY},
     names::{ENABLED_LABEL, MODE_LABEL},
     node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState},
+    reason::NodeReadyReason,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 use super::{
-    control::{REFUSED, ailment},
+    control::{REFUSED, problem},
     facts::{Facts, is_component},
-    finding::{Check, Finding, Status},
+    finding::{Check, Finding, Outcome},
 };
 use crate::pods;
 
-type Examine = fn(&Site) -> Vec<Finding>;
+type CheckNode = fn(&NodeFacts) -> Vec<Finding>;
 
-/// Each link, with what is said when it holds on every node.
-const CHAIN: [(Check, &str, Examine); 6] = [
+/// Each check, with its message for when every node passes.
+const CHECKS: [(Check, &str, CheckNode); 6] = [
     (Check::Nodes, "labelled for gpushare and ready", labels),
     (Check::Plugin, "the device plugin runs", plugin),
     (Check::Driver, "the NVIDIA driver is there", driver),
-    (Check::OtherPlugin, "no other plugin hands out the GPUs", rival),
+    (Check::OtherPlugin, "no other plugin hands out the GPUs", other_plugin),
     (Check::Mps, "the keeper runs MPS", mps),
     (Check::Gpus, "every GPU ran a kernel through MPS, and is on offer", gpus),
 ];
 
 /// What is known of one node.
-struct Site<'a> {
+struct NodeFacts<'a> {
     name: String,
     node: &'a Node,
     status: Option<&'a GpuNodeStatus>,
     pods: &'a [&'a Pod],
-    facts: &'a Facts,
+    cluster: &'a Facts,
 }
 
 pub fn check(facts: &Facts) -> Vec<Finding> {
@@ -45,20 +46,20 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
     let statuses: HashMap<_, _> = gpu_nodes.iter().map(|node| (node.name_any(), node.status.as_ref())).collect();
     let mut pods = HashMap::<_, Vec<_>>::new();
     facts.chart_pods.iter().flatten().for_each(|pod| pods.entry(pods::node(pod)).or_default().push(pod));
-    let meant = nodes.iter().filter(|node| node.labels().get(ENABLED_LABEL).is_some_and(|value| value != "false"));
-    let mut sites: Vec<_> = meant
+    let labelled = nodes.iter().filter(|node| node.labels().get(ENABLED_LABEL).is_some_and(|value| value != "false"));
+    let mut remaining: Vec<_> = labelled
         .map(|node| {
             let (name, pods) =
                 (node.name_any(), pods.get(&node.metadata.name.as_deref()).map_or(&[][..], Vec::as_slice));
-            Site { status: statuses.get(&name).copied().flatten(), name, node, pods, facts }
+            NodeFacts { status: statuses.get(&name).copied().flatten(), name, node, pods, cluster: facts }
         })
         .collect();
-    if sites.is_empty() {
+    if remaining.is_empty() {
         let which = match &nodes[..] {
             [node] => node.name_any(),
             _ => "NODE".into(),
         };
-        let whose = if facts.patient.iter().any(|p| pods::node(&p.pod).is_some()) {
+        let whose = if facts.target.iter().any(|p| pods::node(&p.pod).is_some()) {
             "the pod's node is not"
         } else {
             "no node is"
@@ -68,41 +69,41 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
     }
 
     let mut findings = Vec::new();
-    for (check, all_is_well, examine) in CHAIN {
-        let (before, count) = (findings.len(), sites.len());
-        sites.retain(|site| {
-            let found = examine(site);
-            let goes_on = found.iter().all(|finding| finding.status != Status::Failed);
+    for (check, ok_message, check_node) in CHECKS {
+        let (before, count) = (findings.len(), remaining.len());
+        remaining.retain(|facts| {
+            let found = check_node(facts);
+            let passed = found.iter().all(|finding| finding.status != Outcome::Failed);
             findings
-                .extend(found.into_iter().map(|f| Finding { message: format!("{}: {}", site.name, f.message), ..f }));
-            goes_on
+                .extend(found.into_iter().map(|f| Finding { message: format!("{}: {}", facts.name, f.message), ..f }));
+            passed
         });
-        match &sites[..] {
+        match &remaining[..] {
             _ if findings.len() > before || count == 0 => {}
-            [site] => findings.push(check.ok(format!("{}: {all_is_well}", site.name))),
-            _ => findings.push(check.ok(format!("{count} nodes: {all_is_well}"))),
+            [facts] => findings.push(check.ok(format!("{}: {ok_message}", facts.name))),
+            _ => findings.push(check.ok(format!("{count} nodes: {ok_message}"))),
         }
     }
     findings
 }
 
-impl Site<'_> {
+impl NodeFacts<'_> {
     /// The reason and message of a condition of the GpuNode that is false.
-    fn unmet(&self, kind: &str) -> Option<(&str, &str)> {
-        let unmet = condition::find(&self.status?.conditions, kind).filter(|condition| condition.status == "False")?;
-        Some((&unmet.reason, &unmet.message))
+    fn false_condition(&self, kind: &str) -> Option<(&str, &str)> {
+        let found = condition::find(&self.status?.conditions, kind).filter(|condition| condition.status == "False")?;
+        Some((&found.reason, &found.message))
     }
 
-    fn closed_for(&self, reason: &str) -> Option<&str> {
-        self.unmet(READY).filter(|(own, _)| *own == reason).map(|(_, message)| message)
+    fn not_ready_for(&self, reason: NodeReadyReason) -> Option<&str> {
+        self.false_condition(READY).filter(|(own, _)| own.parse() == Ok(reason)).map(|(_, message)| message)
     }
 
     /// What is wrong with the node's pod of a DaemonSet.
     fn daemon(&self, check: Check, component: &str) -> Option<Finding> {
-        self.facts.chart_pods.as_ref().ok()?;
+        self.cluster.chart_pods.as_ref().ok()?;
         let absent = format!("it has no pod of gpushare-{component}");
-        match (self.pods.iter().find(|pod| is_component(**pod, component)), self.facts.refusal_of(component)) {
-            (Some(pod), _) => ailment(pod).map(|(reason, cause, cure)| check.failed(&reason, cause, cure)),
+        match (self.pods.iter().find(|pod| is_component(**pod, component)), self.cluster.failed_create_of(component)) {
+            (Some(pod), _) => problem(pod).map(|(reason, cause, cure)| check.failed(&reason, cause, cure)),
             (None, Some(why)) => Some(check.failed("PodsRefused", format!("{absent}: {why}"), REFUSED)),
             (None, None) => Some(check.failed(
                 "NoPod",
@@ -114,7 +115,7 @@ impl Site<'_> {
     }
 }
 
-fn labels(Site { name, node, .. }: &Site) -> Vec<Finding> {
+fn labels(NodeFacts { name, node, .. }: &NodeFacts) -> Vec<Finding> {
     let (check, label) = (Check::Nodes, |key| node.labels().get(key).map_or("", String::as_str));
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let finding = if label(ENABLED_LABEL) != "true" {
@@ -133,33 +134,39 @@ fn labels(Site { name, node, .. }: &Site) -> Vec<Finding> {
     vec![finding]
 }
 
-fn plugin(site: &Site) -> Vec<Finding> {
-    let silent = || {
+fn plugin(facts: &NodeFacts) -> Vec<Finding> {
+    let no_gpu_node = || {
         let cure = "if the plugin has not just started, read its log";
-        site.status.is_none().then(|| Check::Plugin.failed("NoReport", "the plugin has written no GpuNode", cure))
+        facts.status.is_none().then(|| Check::Plugin.failed("NoReport", "the plugin has written no GpuNode", cure))
     };
-    Vec::from_iter(site.daemon(Check::Plugin, "plugin").or_else(silent))
+    Vec::from_iter(facts.daemon(Check::Plugin, "plugin").or_else(no_gpu_node))
 }
 
-fn driver(site: &Site) -> Vec<Finding> {
+fn driver(facts: &NodeFacts) -> Vec<Finding> {
     let cure = "install the NVIDIA driver with its MPS programs, or set the chart's driver.root to its folder";
-    Vec::from_iter(site.closed_for("DriverMissing").map(|why| Check::Driver.failed("DriverMissing", why, cure)))
+    Vec::from_iter(
+        facts.not_ready_for(NodeReadyReason::DriverMissing).map(|why| Check::Driver.failed("DriverMissing", why, cure)),
+    )
 }
 
-fn rival(site: &Site) -> Vec<Finding> {
+fn other_plugin(facts: &NodeFacts) -> Vec<Finding> {
     let cure = format!(
         "keep the other plugin off the node; under the GPU Operator, `kubectl label node {} \
          nvidia.com/gpu.deploy.device-plugin=false --overwrite`",
-        site.name
+        facts.name
     );
-    Vec::from_iter(site.closed_for("OtherPlugin").map(|why| Check::OtherPlugin.failed("OtherPlugin", why, cure)))
+    Vec::from_iter(
+        facts
+            .not_ready_for(NodeReadyReason::OtherPlugin)
+            .map(|why| Check::OtherPlugin.failed("OtherPlugin", why, cure)),
+    )
 }
 
-fn mps(site: &Site) -> Vec<Finding> {
-    if let Some(finding) = site.daemon(Check::Mps, "keeper") {
+fn mps(facts: &NodeFacts) -> Vec<Finding> {
+    if let Some(finding) = facts.daemon(Check::Mps, "keeper") {
         return vec![finding];
     }
-    let gpus = site.status.iter().flat_map(|status| &status.gpus);
+    let gpus = facts.status.iter().flat_map(|status| &status.gpus);
     let faults = gpus.filter(|gpu| gpu.health == Health::Faulted).map(|gpu| {
         let (reason, cure) = match gpu.mps {
             MpsState::Down => {
@@ -167,23 +174,23 @@ fn mps(site: &Site) -> Vec<Finding> {
             }
             _ => (
                 "MpsFault",
-                "the GPU's processes are ended and it is checked again: if this lasts, read the plugin's log",
+                "the GPU's processes are killed and it is checked again: if this lasts, read the plugin's log",
             ),
         };
         Check::Mps.failed(reason, format!("GPU {}: {}", gpu.index, gpu.message.as_deref().unwrap_or(reason)), cure)
     });
-    let unprotected = site.unmet(KILL_PROTECTION).map(|(_, why)| {
+    let unprotected = facts.false_condition(KILL_PROTECTION).map(|(_, why)| {
         let cure = "set the chart's keeper.holdSeconds above 0, on Linux 5.6 or later with ptrace allowed to root";
         Check::Mps.warning("NoKillProtection", format!("a killed pod can break its neighbours. {why}"), cure)
     });
-    let outdated = site
-        .unmet(KEEPER_UP_TO_DATE)
-        .map(|(_, why)| Check::Mps.warning("KeeperOutdated", why, format!("drain {} when it suits you", site.name)));
+    let outdated = facts
+        .false_condition(KEEPER_UP_TO_DATE)
+        .map(|(_, why)| Check::Mps.warning("KeeperOutdated", why, format!("drain {} when it suits you", facts.name)));
     faults.chain(unprotected).chain(outdated).collect()
 }
 
-fn gpus(site: &Site) -> Vec<Finding> {
-    let gpus = site.status.iter().flat_map(|status| &status.gpus);
+fn gpus(facts: &NodeFacts) -> Vec<Finding> {
+    let gpus = facts.status.iter().flat_map(|status| &status.gpus);
     let failed = gpus.filter(|gpu| gpu.health == Health::Failed).map(|gpu| {
         let message = format!("GPU {} ({}): {}", gpu.index, gpu.uuid, gpu.message.as_deref().unwrap_or_default());
         Check::Gpus.failed(
@@ -193,9 +200,11 @@ fn gpus(site: &Site) -> Vec<Finding> {
         )
     });
     let mut findings: Vec<_> = failed.collect();
-    if let Some((reason, why)) = site.unmet(READY).filter(|_| findings.is_empty()) {
-        let cure = match reason {
-            "NotRegistered" => "check that the kubelet runs, and that the chart's node.devicePluginDir is its folder",
+    if let Some((reason, why)) = facts.false_condition(READY).filter(|_| findings.is_empty()) {
+        let cure = match reason.parse() {
+            Ok(NodeReadyReason::NotRegistered) => {
+                "check that the kubelet runs, and that the chart's node.devicePluginDir is its folder"
+            }
             _ => "this passes in seconds: if it lasts, read the plugin's log",
         };
         findings.push(Check::Gpus.failed(reason, why, cure));
@@ -239,7 +248,7 @@ mod tests {
             ("NoHealthyGpu", gpu(Health::Failed, MpsState::Down), Check::Gpus, "GpuFailed"),
             ("NotRegistered", gpu(Health::Healthy, MpsState::Active), Check::Gpus, "NotRegistered"),
         ] {
-            let expected = CHAIN.map(|(link, ..)| (link, (link == check).then(|| reason.to_owned())));
+            let expected = CHECKS.map(|(link, ..)| (link, (link == check).then(|| reason.to_owned())));
             assert_eq!(findings(Verdict::no(closed, ""), gpu), expected);
         }
     }

@@ -1,10 +1,12 @@
-//! Checks of one pod: was it admitted, has it a GPU, does it run, and how does it fare there?
+//! Checks one pod: that it was admitted to a share, has a GPU and runs, and that its GPU, memory and compute cap are in
+//! order.
 
 use gpushare_api::{
     compute_limit::Safety,
     names::{MEMORY_RESOURCE, PIPE_DIRECTORY_ENV, SHARE_LABEL, SIDECAR_CONTAINER},
     node::{Attachment, Health},
     pod,
+    reason::EventReason,
     record::Record,
     share_status::RunningPod,
 };
@@ -12,22 +14,22 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{
-    facts::{Facts, Patient, latest},
+    facts::{Facts, TargetPod, latest},
     finding::{Check, Finding},
 };
 use crate::{
-    pods::{self, Holdup},
+    pods::{self, WaitingState},
     top::suggested_gib,
 };
 
 const POD: Check = Check::Pod;
 
 pub fn check(facts: &Facts) -> Vec<Finding> {
-    let Some(patient @ Patient { pod, .. }) = &facts.patient else { return Vec::new() };
+    let Some(target @ TargetPod { pod, .. }) = &facts.target else { return Vec::new() };
     if let Some(finding) = admission(pod) {
         return vec![finding];
     }
-    let mut findings: Vec<_> = history(patient).chain(holdup(patient)).collect();
+    let mut findings: Vec<_> = past_problems(target).chain(waiting_state(target)).collect();
     for entry in containers(facts, pod) {
         findings.push(container(&entry, pod));
         findings.extend(compute_limit(&entry));
@@ -48,21 +50,21 @@ fn admission(pod: &Pod) -> Option<Finding> {
     let wants_a_share = pod.labels().contains_key(SHARE_LABEL) || pod::requests(pod, MEMORY_RESOURCE).next().is_some();
     if wants_a_share && Record::of(pod).is_none() {
         let message =
-            "it asks for a share but was not given one: it was labelled after its creation, or the webhook was away";
+            "it asks for a share but was not given one: it was labelled after its creation, or the webhook was down";
         return Some(POD.failed("NotAdmitted", message, "create the pod again"));
     }
     let cure = format!("give it the label {SHARE_LABEL}=NAME; in a Deployment, under spec.template.metadata.labels");
     (!pods::asks_for_gpu(pod)).then(|| POD.failed("NoShare", "it asks gpushare for no GPU", cure))
 }
 
-/// What the plugin has done to the pod, for as long as the cluster keeps events.
-fn history(Patient { pod, events }: &Patient) -> impl Iterator<Item = Finding> {
-    let event = |reason: &str| latest(events, |event| event.reason.as_deref() == Some(reason));
-    let over = event("GpuMemoryExceeded").map(|message| {
+/// The pod's earlier kills and faults, for as long as the cluster keeps their events.
+fn past_problems(TargetPod { pod, events }: &TargetPod) -> impl Iterator<Item = Finding> {
+    let event = |reason: EventReason| latest(events, |event| event.reason.as_deref() == Some(reason.into()));
+    let over = event(EventReason::GpuMemoryExceeded).map(|message| {
         let cure = "raise the share's memory and replace the pod, run fewer processes, or set memoryPerProcess";
         POD.failed("GpuMemoryExceeded", message, cure)
     });
-    let fault = event("GpuFault").map(|message| {
+    let fault = event(EventReason::GpuFault).map(|message| {
         POD.warning("GpuFault", message, "set isolation: PerShare on a share that others' faults must not reach")
     });
     let killed = pods::statuses(pod).find(|status| {
@@ -76,8 +78,8 @@ fn history(Patient { pod, events }: &Patient) -> impl Iterator<Item = Finding> {
     [over, fault, killed].into_iter().flatten()
 }
 
-fn holdup(Patient { pod, events }: &Patient) -> Option<Finding> {
-    let Holdup { reason, message } = pods::holdup(pod)?;
+fn waiting_state(TargetPod { pod, events }: &TargetPod) -> Option<Finding> {
+    let WaitingState { reason, message } = pods::waiting_state(pod)?;
     let cure = match reason.as_str() {
         pods::STARTING => {
             let cure = format!("if this lasts, read `{} -c {SIDECAR_CONTAINER}`", logs(pod));
@@ -106,11 +108,11 @@ fn containers(facts: &Facts, pod: &Pod) -> Vec<RunningPod> {
         let own =
             statuses.flat_map(|status| &status.pods).filter(|entry| pod.metadata.name.as_ref() == Some(&entry.name));
         // A status also reports a process outside MPS and an unsafe compute limit as problems.
-        let sick = |entry: &RunningPod| {
+        let gpu_problem = |entry: &RunningPod| {
             let is_about_the_gpu = entry.mps != Attachment::Outside && entry.problem != entry.compute_limit_message;
             entry.problem.clone().filter(|_| is_about_the_gpu)
         };
-        return own.map(|entry| RunningPod { problem: sick(entry), ..entry.clone() }).collect();
+        return own.map(|entry| RunningPod { problem: gpu_problem(entry), ..entry.clone() }).collect();
     };
     let gpus = nodes.iter().flat_map(|node| &node.status).flat_map(|status| &status.gpus);
     let tenants = gpus.flat_map(|gpu| gpu.tenants.iter().map(move |tenant| (gpu, tenant)));
@@ -200,12 +202,12 @@ mod tests {
         let limits = if metadata["annotations"].is_null() { json!({}) } else { json!({MEMORY_RESOURCE: "2"}) };
         let spec = json!({"nodeName": "n", "containers": [{"name": "c", "resources": {"limits": limits}}]});
         let pod = from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap();
-        let facts = Facts { patient: Some(Patient { pod, events: from_value(events).unwrap() }), ..Facts::none() };
+        let facts = Facts { target: Some(TargetPod { pod, events: from_value(events).unwrap() }), ..Facts::none() };
         check(&facts).into_iter().filter_map(|finding| finding.reason).collect()
     }
 
     #[test]
-    fn a_pod_is_told_its_own_trouble() {
+    fn a_pod_gets_the_finding_for_its_own_problem() {
         let (admitted, running) = (json!({"annotations": {RECORD_ANNOTATION: "{}"}}), json!({"phase": "Running"}));
         let ended = json!([{"name": "c", "lastState": {"terminated": {"reason": "OOMKilled"}}}]);
         let over = json!([{"reason": "GpuMemoryExceeded", "message": "m"}]);

@@ -1,8 +1,9 @@
-//! Checks of a namespace's shares, and of the Deployments whose pods are refused. They need no rights beyond it.
+//! Checks a namespace's shares, and the Deployments whose pods are refused. This needs no rights outside the namespace.
 
 use gpushare_api::{
     GpuShare,
     condition::{self, READY},
+    reason::ShareReadyReason,
 };
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::ResourceExt;
@@ -14,7 +15,7 @@ use super::{
 
 pub fn check(facts: &Facts) -> Vec<Finding> {
     // A named pod has the settings that it was admitted with, whatever its share says now.
-    if facts.patient.is_some() {
+    if facts.target.is_some() {
         return Vec::new();
     }
     let Ok(shares) = &facts.shares else { return vec![Check::Shares.skipped("you may not list GpuShares here")] };
@@ -38,18 +39,22 @@ fn share(share: &GpuShare) -> Option<Finding> {
     let examine =
         |pod: Option<&String>| format!("kubectl gpushare doctor {} -n {namespace}", pod.map_or("POD", |pod| pod));
     let (reason, message) = (ready.reason.as_str(), about(&ready.message));
-    Some(match reason {
+    Some(match reason.parse() {
         _ if ready.status == "True" && status.outdated_pods == 0 => return None,
         _ if ready.status == "True" => check.warning(
             "OutdatedPods",
             about(&format!("{} pods have older settings", status.outdated_pods)),
             "replace them, as with `kubectl rollout restart`",
         ),
-        "PodsWaiting" => check.warning(reason, message, examine(status.waiting.first().map(|pod| &pod.name))),
-        "OutsideMps" | "GpuUnhealthy" | "UnsafeComputeLimit" => {
+        Ok(ShareReadyReason::PodsWaiting) => {
+            check.warning(reason, message, examine(status.waiting.first().map(|pod| &pod.name)))
+        }
+        Ok(ShareReadyReason::OutsideMps | ShareReadyReason::GpuUnhealthy | ShareReadyReason::UnsafeComputeLimit) => {
             check.failed(reason, message, examine(status.pods.first().map(|pod| &pod.name)))
         }
-        "NoGpus" => check.failed(reason, message, "have the cluster's administrator run `kubectl gpushare doctor`"),
+        Ok(ShareReadyReason::NoGpus) => {
+            check.failed(reason, message, "have the cluster's administrator run `kubectl gpushare doctor`")
+        }
         _ => check.failed(reason, message, format!("kubectl edit gpushare {name} -n {namespace}")),
     })
 }

@@ -1,9 +1,9 @@
-//! The picture. Colour adds nothing that the letters do not say.
+//! Draws `top`'s bars and tables. Colour only repeats what the letters say.
 
 use console::{Color, Style};
 use gpushare_api::node::{Attachment, Health};
 
-use super::report::{Card, Report, Use};
+use super::report::{ContainerRow, GpuRow, Overview};
 use crate::terminal::{plain, table, text};
 
 const BAR: u64 = 45;
@@ -21,15 +21,15 @@ fn mark(key: Option<usize>) -> (char, Style) {
     }
 }
 
-fn bar(card: &Card) -> String {
-    let cells = |gib: u64| (gib * BAR).div_ceil(card.shareable_gib.max(1).into()).min(BAR);
+fn bar(gpu: &GpuRow) -> String {
+    let cells = |gib: u64| (gib * BAR).div_ceil(gpu.shareable_gib.max(1).into()).min(BAR);
     let (mut drawn, mut held) = (String::new(), 0);
-    for part in &card.parts {
+    for segment in &gpu.segments {
         let start = cells(held);
-        held += u64::from(part.limit_gib);
+        held += u64::from(segment.limit_gib);
         let width = cells(held) - start;
-        let used = (width * part.used_mib).div_ceil(u64::from(part.limit_gib.max(1)) * 1024);
-        let (letter, style) = mark(part.key);
+        let used = (width * segment.used_mib).div_ceil(u64::from(segment.limit_gib.max(1)) * 1024);
+        let (letter, style) = mark(segment.key);
         if width > 0 {
             let rest: String = (1..width).map(|cell| if cell < used { USED } else { HELD }).collect();
             drawn += &(text(&letter.to_string(), &style.clone().reverse()) + &text(&rest, &style));
@@ -50,22 +50,21 @@ fn gib(mib: Option<u64>) -> String {
     or_dash(mib.map(|mib| format!("{:.1}Gi", mib as f64 / 1024.0)))
 }
 
-fn gpus(cards: &[Card]) -> String {
-    let rows = cards.iter().map(|card| {
-        let health = format!("{:?}{}", card.health, card.message.as_ref().map_or(String::new(), |m| format!(": {m}")));
-        let style = if card.health == Health::Healthy { Style::new().green() } else { Style::new().red() };
-        let (name, free) =
-            (format!("{}/{}", card.node, card.index), format!("{}/{}Gi", card.free_gib, card.shareable_gib));
-        vec![plain(&name), plain(&card.model), bar(card), free, text(&health, &style)]
+fn gpus(gpus: &[GpuRow]) -> String {
+    let rows = gpus.iter().map(|gpu| {
+        let health = format!("{:?}{}", gpu.health, gpu.message.as_ref().map_or(String::new(), |m| format!(": {m}")));
+        let style = if gpu.health == Health::Healthy { Style::new().green() } else { Style::new().red() };
+        let (name, free) = (format!("{}/{}", gpu.node, gpu.index), format!("{}/{}Gi", gpu.free_gib, gpu.shareable_gib));
+        vec![plain(&name), plain(&gpu.model), bar(gpu), free, text(&health, &style)]
     });
-    let others = cards.iter().flat_map(|card| &card.parts).any(|part| part.key.is_none());
+    let others = gpus.iter().flat_map(|gpu| &gpu.segments).any(|segment| segment.key.is_none());
     let legend = format!("{USED} used  {HELD} held  {FREE} free{}", if others { "  * other namespaces" } else { "" });
     let mut titles = header(&["GPU", "MODEL", "MEMORY", "FREE", "HEALTH"]);
     titles[2] += &text(&format!(" {legend}"), &Style::new().dim());
     table(&[titles].into_iter().chain(rows).collect::<Vec<_>>())
 }
 
-fn pod(entry: &Use) -> Vec<String> {
+fn pod(entry: &ContainerRow) -> Vec<String> {
     let (letter, style) = mark(entry.key);
     let place = match (entry.gpu_index, &entry.gpu) {
         (Some(index), _) => plain(&format!("{}/{index}:", entry.node)) + &text(&letter.to_string(), &style),
@@ -89,7 +88,7 @@ fn pod(entry: &Use) -> Vec<String> {
     ]
 }
 
-pub fn report(report: &Report) -> String {
+pub fn report(report: &Overview) -> String {
     // As in kubectl, the first column is there only with -A.
     let listing = |titles: &[&str], rows: Vec<Vec<String>>| {
         let rows = [header(titles)].into_iter().chain(rows);
@@ -130,7 +129,7 @@ mod tests {
 
     use super::*;
 
-    fn with(shareable_gib: u32, tenants: &[(&str, Option<u32>, u64)]) -> Report {
+    fn with(shareable_gib: u32, tenants: &[(&str, Option<u32>, u64)]) -> Overview {
         let tenants = tenants.iter().map(|&(namespace, limit_gib, used_mib)| Tenant {
             namespace: namespace.into(),
             pod: format!("of-{namespace}"),
@@ -141,10 +140,10 @@ mod tests {
         let gpu = Gpu { shareable_gib, model: "X\x1b[2J".into(), tenants: tenants.collect(), ..Gpu::default() };
         let mut node = GpuNode::new("n", Default::default());
         node.status = Some(GpuNodeStatus { gpus: vec![gpu], ..GpuNodeStatus::default() });
-        Report::of_nodes(&[node], Ok(Vec::new()), Some("ours"))
+        Overview::of_nodes(&[node], Ok(Vec::new()), Some("ours"))
     }
 
-    fn drawn(report: &Report) -> String {
+    fn drawn(report: &Overview) -> String {
         strip_ansi_codes(&bar(&report.gpus[0])).into_owned()
     }
 

@@ -1,4 +1,5 @@
-//! `kubectl gpushare top`: [`report`] says who uses what, and [`draw`] makes it a picture.
+//! `kubectl gpushare top`. In come GpuNodes, or GpuShares if the user may not list those, and pods. [`report`] turns
+//! them into rows, and [`draw`] into bars and tables.
 
 mod draw;
 mod report;
@@ -9,16 +10,16 @@ use anyhow::{Result, bail};
 use console::{Style, Term, truncate_str};
 use tokio::time::sleep;
 
-use self::report::Report;
+use self::report::Overview;
 use crate::{
-    cluster::{self, Cluster, Unseen, all, named},
+    cluster::{self, Cluster, ListError, all, named},
     pods,
     terminal::{self, Format},
 };
 
 pub use self::report::suggested_gib;
 
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(500);
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
 const HOME: &str = "\x1b[H";
 const CLEAR_LINE: &str = "\x1b[K";
 const CLEAR_BELOW: &str = "\x1b[J";
@@ -31,7 +32,7 @@ pub struct Options {
     /// Keep it up to date
     #[arg(long, short)]
     watch: bool,
-    /// With --watch: the time between two looks
+    /// With --watch: the time between two updates
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = cluster::duration)]
     interval: Duration,
 }
@@ -43,10 +44,10 @@ pub async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -
     };
     let mut latest = frame().await?;
     let screen = Some(Term::stdout()).filter(|screen| options.watch && format.is_none() && screen.is_term());
-    let (mut shown, mut trouble) = (String::new(), None::<String>);
+    let (mut shown, mut warning) = (String::new(), None::<String>);
     loop {
         let output = match &screen {
-            Some(screen) => fit(&(trouble.take().unwrap_or_default() + &latest), screen.size()),
+            Some(screen) => fit(&(warning.take().unwrap_or_default() + &latest), screen.size()),
             None if options.watch && format.is_none() => format!("{latest}\n"),
             None => latest.clone(),
         };
@@ -54,11 +55,11 @@ pub async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -
             return Ok(());
         }
         shown = output;
-        sleep(options.interval.max(SHORTEST_INTERVAL)).await;
+        sleep(options.interval.max(MIN_INTERVAL)).await;
         match frame().await {
             Ok(frame) => latest = frame,
             Err(error) if screen.is_some() => {
-                trouble = Some(terminal::text(&format!("Out of date: {error:#}"), &Style::new().red()) + "\n");
+                warning = Some(terminal::text(&format!("Out of date: {error:#}"), &Style::new().red()) + "\n");
             }
             Err(error) => eprintln!("warning: {}", terminal::explain(&error)),
         }
@@ -76,28 +77,28 @@ fn fit(frame: &str, (rows, columns): (u16, u16)) -> String {
     format!("{HOME}{}{CLEAR_BELOW}", cut.collect::<String>())
 }
 
-async fn gather(cluster: &Cluster, node: Option<&str>) -> Result<Report> {
+async fn gather(cluster: &Cluster, node: Option<&str>) -> Result<Overview> {
     let namespace = (!cluster.all_namespaces).then(|| cluster.namespace());
     let pods = async |phases| cluster.list_where(cluster.in_scope(), all().fields(phases), pods::asks_for_gpu).await;
-    let mut report = match cluster.list(cluster.everywhere(), named(node)).await? {
+    let mut report = match cluster.list(cluster.all_objects(), named(node)).await? {
         Ok(nodes) => {
             if let (Some(node), []) = (node, &nodes[..]) {
                 bail!("gpushare has no node {node}: `kubectl get gpunodes` lists those that it has");
             }
-            Report::of_nodes(&nodes, pods("status.phase=Pending").await?, namespace)
+            Overview::of_nodes(&nodes, pods("status.phase=Pending").await?, namespace)
         }
-        Err(Unseen::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),
-        Err(Unseen::Forbidden) => match cluster.list(cluster.in_scope(), all()).await? {
-            Ok(shares) => Report::of_shares(&shares, pods("status.phase!=Succeeded,status.phase!=Failed").await?),
-            Err(Unseen::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),
-            Err(Unseen::Forbidden) => bail!(
+        Err(ListError::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),
+        Err(ListError::Forbidden) => match cluster.list(cluster.in_scope(), all()).await? {
+            Ok(shares) => Overview::of_shares(&shares, pods("status.phase!=Succeeded,status.phase!=Failed").await?),
+            Err(ListError::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),
+            Err(ListError::Forbidden) => bail!(
                 "you may list neither GpuNodes nor the GpuShares of {}: pass -n with a namespace that you may view",
                 namespace.map_or("all namespaces".into(), |name| format!("the namespace {name}"))
             ),
         },
     };
     report.namespace = namespace.map(String::from);
-    report.keep_to(node);
+    report.retain_node(node);
     Ok(report)
 }
 

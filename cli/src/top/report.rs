@@ -1,4 +1,4 @@
-//! What `top` shows. With `-o json` its field names are a promise.
+//! The rows that `top` shows. Scripts read `-o json`, so the field names must not change.
 
 use std::collections::HashSet;
 
@@ -14,24 +14,24 @@ use kube::ResourceExt;
 use serde::Serialize;
 
 use crate::{
-    cluster::Seen,
-    pods::{self, Holdup},
+    cluster::Listed,
+    pods::{self, WaitingState},
 };
 
 #[derive(Debug, Default, Serialize)]
-pub struct Report {
+pub struct Overview {
     /// Null for all namespaces.
     pub namespace: Option<String>,
-    pub gpus: Vec<Card>,
-    pub pods: Vec<Use>,
-    pub waiting: Vec<Waiting>,
-    /// What is left out or out of order.
+    pub gpus: Vec<GpuRow>,
+    pub pods: Vec<ContainerRow>,
+    pub waiting: Vec<WaitingRow>,
+    /// Remarks on what is missing from the rows, and on nodes that take no pods.
     pub notes: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Card {
+pub struct GpuRow {
     pub node: String,
     pub index: u32,
     pub uuid: String,
@@ -41,13 +41,13 @@ pub struct Card {
     pub mode: Mode,
     pub shareable_gib: u32,
     pub free_gib: u32,
-    /// The parts that tenants hold, of whatever namespace.
+    /// One for each container on the GPU, of any namespace.
     #[serde(skip)]
-    pub parts: Vec<Part>,
+    pub segments: Vec<Segment>,
 }
 
 #[derive(Debug)]
-pub struct Part {
+pub struct Segment {
     /// Its place among this GPU's listed pods. None for another namespace's.
     pub key: Option<usize>,
     pub limit_gib: u32,
@@ -57,7 +57,7 @@ pub struct Part {
 /// One container. A figure that the user may not read is null.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Use {
+pub struct ContainerRow {
     pub namespace: String,
     pub pod: String,
     pub container: String,
@@ -77,7 +77,7 @@ pub struct Use {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Waiting {
+pub struct WaitingRow {
     pub namespace: String,
     pub pod: String,
     pub share: Option<String>,
@@ -91,9 +91,9 @@ pub fn suggested_gib(peak_mib: u64) -> Option<u32> {
     (peak_mib > 0).then(|| (peak_mib + peak_mib / 10).div_ceil(1024) as u32)
 }
 
-impl Report {
+impl Overview {
     /// For someone who may read GpuNodes.
-    pub fn of_nodes(nodes: &[GpuNode], pending: Seen<Pod>, namespace: Option<&str>) -> Self {
+    pub fn of_nodes(nodes: &[GpuNode], pending: Listed<Pod>, namespace: Option<&str>) -> Self {
         let mut report = Self::default();
         for (node, status) in nodes.iter().filter_map(|node| Some((node.name_any(), node.status.as_ref()?))) {
             if let Some(closed) = condition::find(&status.conditions, READY).filter(|_| !status.is_open()) {
@@ -112,15 +112,15 @@ impl Report {
     }
 
     fn add_gpu(&mut self, node: &str, gpu: &Gpu, namespace: Option<&str>) {
-        let (mut parts, first) = (Vec::new(), self.pods.len());
+        let (mut segments, first) = (Vec::new(), self.pods.len());
         for tenant in &gpu.tenants {
             let key = namespace.is_none_or(|name| name == tenant.namespace).then_some(self.pods.len() - first);
-            parts.push(Part {
+            segments.push(Segment {
                 key,
                 limit_gib: tenant.limit_gib.unwrap_or(gpu.shareable_gib),
                 used_mib: tenant.used_mib,
             });
-            self.pods.extend(key.map(|_| Use {
+            self.pods.extend(key.map(|_| ContainerRow {
                 namespace: tenant.namespace.clone(),
                 pod: tenant.pod.clone(),
                 container: tenant.container.clone(),
@@ -139,17 +139,17 @@ impl Report {
         }
         let Gpu { index, uuid, model, health, message, mode, shareable_gib, free_gib, .. } = gpu.clone();
         let node = node.into();
-        self.gpus.push(Card { node, index, uuid, model, health, message, mode, shareable_gib, free_gib, parts });
+        self.gpus.push(GpuRow { node, index, uuid, model, health, message, mode, shareable_gib, free_gib, segments });
     }
 
     /// For someone with rights in a namespace only. A share's status has figures for its first pods, and `pods` names
     /// the rest.
-    pub fn of_shares(shares: &[GpuShare], pods: Seen<Pod>) -> Self {
+    pub fn of_shares(shares: &[GpuShare], pods: Listed<Pod>) -> Self {
         let mut report = Self::default();
         report.notes.push("The GPUs are left out, since you may not list GpuNodes.".into());
         for (share, status) in shares.iter().filter_map(|share| Some((share, share.status.as_ref()?))) {
             let (namespace, name) = (share.namespace().unwrap_or_default(), share.metadata.name.clone());
-            report.pods.extend(status.pods.iter().cloned().map(|entry| Use {
+            report.pods.extend(status.pods.iter().cloned().map(|entry| ContainerRow {
                 namespace: namespace.clone(),
                 pod: entry.name,
                 container: entry.container,
@@ -162,9 +162,9 @@ impl Report {
                 suggested_gib: suggested_gib(entry.peak_mib),
                 compute_limit_percent: entry.compute_limit_percent,
                 mps: Some(entry.mps),
-                ..Use::default()
+                ..ContainerRow::default()
             }));
-            report.waiting.extend(status.waiting.iter().cloned().map(|entry| Waiting {
+            report.waiting.extend(status.waiting.iter().cloned().map(|entry| WaitingRow {
                 namespace: namespace.clone(),
                 pod: entry.name,
                 share: name.clone(),
@@ -189,31 +189,31 @@ impl Report {
             let shared = pod::requests(pod, MEMORY_RESOURCE).map(|(container, gib)| (container, Some(gib)));
             let whole = pod::containers(pod).filter(|container| pods::asks_for_whole_gpu(container));
             self.pods.extend(shared.chain(whole.map(|container| (container, None))).map(|(container, limit_gib)| {
-                Use {
+                ContainerRow {
                     namespace: pod.namespace().unwrap_or_default(),
                     pod: pod.name_any(),
                     container: container.name.clone(),
                     share: pods::share(pod),
                     node: pods::node(pod).unwrap_or_default().into(),
                     limit_gib,
-                    ..Use::default()
+                    ..ContainerRow::default()
                 }
             }));
         }
     }
 
     /// Leaves out the pods of other nodes.
-    pub fn keep_to(&mut self, node: Option<&str>) {
+    pub fn retain_node(&mut self, node: Option<&str>) {
         let Some(node) = node else { return };
         self.pods.retain(|entry| entry.node == node);
         self.waiting.retain(|entry| entry.node.as_ref().is_none_or(|own| own == node));
     }
 }
 
-fn waiting(pod: &Pod) -> Option<Waiting> {
-    let Holdup { reason, message } = pods::holdup(pod)?;
+fn waiting(pod: &Pod) -> Option<WaitingRow> {
+    let WaitingState { reason, message } = pods::waiting_state(pod)?;
     let (namespace, node) = (pod.namespace()?, pods::node(pod).map(String::from));
-    Some(Waiting { namespace, pod: pod.name_any(), share: pods::share(pod), node, reason, message })
+    Some(WaitingRow { namespace, pod: pod.name_any(), share: pods::share(pod), node, reason, message })
 }
 
 #[cfg(test)]
@@ -246,7 +246,7 @@ mod tests {
                 (json!({"name": name, "namespace": "team"}), json!({"nodeName": node, "containers": containers}));
             from_value(json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running"}})).unwrap()
         });
-        let report = Report::of_shares(&[share], Ok(pods.into()));
+        let report = Overview::of_shares(&[share], Ok(pods.into()));
         let rows: Vec<_> = report.pods.iter().map(|row| (row.pod.as_str(), row.limit_gib, row.used_mib)).collect();
         assert_eq!(rows, [("listed", Some(2), Some(512)), ("direct", Some(3), None)]);
         assert_eq!(report.waiting[0].pod, "queued");
