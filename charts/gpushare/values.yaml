@@ -52,7 +52,7 @@ sidecar:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {cpu: 100m, memory: 64Mi}
 
-# Admission, status and the upkeep of nodes.
+# The admission webhook, and the controllers for GpuShares and GPU nodes.
 operator:
   replicas: 2
   resources:
@@ -88,7 +88,7 @@ keeper:
   # How long a dead client's GPU descriptors are held, so that its kernels finish instead of breaking its neighbours.
   # It must exceed your longest kernel. The client's memory stays taken meanwhile. 0 turns the protection off.
   holdSeconds: 5
-  # The keeper has no limits: its end would end every client on the node.
+  # The keeper has no limits: if it were killed, every MPS client on the node would break.
   requests: {cpu: 20m, memory: 256Mi}
 
 # The scheduler `gpushare`: the stock kube-scheduler, and beside it the operator's placement. Its pods go where the
@@ -98,7 +98,7 @@ scheduler:
   enabled: true
   # With more than one, a leader is elected and the others stand by.
   replicas: 1
-  # The most GPUs that one namespace's shares may keep from others by their isolation. null: no limit. The namespace
+  # The most GPUs that one namespace's shares may occupy with isolation. null: no limit. The namespace
   # label gpushare.dev/max-isolated-gpus overrides it.
   maxIsolatedGpus: null
   image:

@@ -1,9 +1,13 @@
-//! `gpushare-operator clean-up`: after an uninstall, removes what our programs made and Helm does not know of.
+//! `gpushare-operator clean-up`: after an uninstall, removes what Helm does not know of: node labels, GpuNodes and
+//! Leases.
 
 use std::time::Duration;
 
 use anyhow::Context;
-use gpushare_api::{GpuNode, names::KEEPER_LABEL};
+use gpushare_api::{
+    GpuNode,
+    names::{COMPONENT_LABEL, KEEPER_LABEL},
+};
 use k8s_openapi::api::{
     apps::v1::Deployment,
     coordination::v1::Lease,
@@ -16,14 +20,10 @@ use kube::{
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::{
-    OPERATOR,
-    upkeep::{self, COMPONENT_LABEL},
-    write,
-};
+use crate::{OPERATOR, controllers::node::set_keeper_label, write};
 
-/// A pod on a node that is down never goes.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for our pods. One on a node that is down is never removed.
+const POD_EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,15 +40,15 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         info!("gpushare is installed: there is nothing to clean up");
         return Ok(());
     }
-    match timeout(PATIENCE, pods_gone(&client)).await {
-        Ok(outcome) => outcome.context("wait for gpushare's pods to end")?,
-        Err(_) => warn!("some of gpushare's pods have not ended yet"),
+    match timeout(POD_EXIT_TIMEOUT, pods_gone(&client)).await {
+        Ok(outcome) => outcome.context("wait for gpushare's pods to exit")?,
+        Err(_) => warn!("some of gpushare's pods have not exited yet"),
     }
 
     let (all, now) = (ListParams::default(), DeleteParams::default());
     let labelled = Api::<Node>::all(client.clone()).list_metadata(&all.clone().labels(KEEPER_LABEL)).await;
     for node in labelled.context("list the nodes")? {
-        upkeep::label(&client, &node.name_any(), None).await.context("take the keeper's label off a node")?;
+        set_keeper_label(&client, &node.name_any(), None).await.context("take the keeper's label off a node")?;
     }
     let gpu_nodes = Api::<GpuNode>::all(client.clone());
     write::unless_gone(gpu_nodes.delete_collection(&now, &all)).await.context("delete the GpuNodes")?;
@@ -59,7 +59,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Waiting lets `helm uninstall` return to nodes on which MPS has ended.
+/// Waits, so that MPS has stopped on every node by the time that `helm uninstall` returns.
 async fn pods_gone(client: &Client) -> kube::Result<()> {
     let ours = ListParams::default().labels(&format!("app.kubernetes.io/name=gpushare,{COMPONENT_LABEL}!=clean-up"));
     while !Api::<Pod>::default_namespaced(client.clone()).list_metadata(&ours).await?.items.is_empty() {

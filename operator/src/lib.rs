@@ -1,24 +1,28 @@
-//! Everything that decides for the cluster. Decisions are pure functions over plain data; I/O stays at the edge.
+//! The cluster-wide part of gpushare: one program with three subcommands. Decisions are pure functions over plain
+//! data, and I/O stays at the edge.
 //!
-//! - [`serve`] runs [`admission`] behind the [`webhook`], and [`status`] and [`upkeep`] on what is [`observed`].
-//! - [`placement`] runs beside a second kube-scheduler.
-//! - [`clean_up`] follows an uninstall.
+//! In the order that a pod meets them:
 //!
-//! [`watch`], [`lease`], [`metrics`] and [`process`] are the plumbing that the subcommands share.
+//! 1. [`serve`] runs the [`webhook`], where [`admission`] turns the pod's label into a GPU request and a sidecar.
+//! 2. [`placement`] runs beside a second kube-scheduler, chooses the pod's GPU and binds it.
+//! 3. [`serve`] also runs the [`controllers`], on the replica that wins the `leader_election`. They write each
+//!    GpuShare's status and look after the GPU nodes.
+//!
+//! [`clean_up`] runs after an uninstall. The other modules are plumbing that these share.
 
 #![forbid(unsafe_code)]
 
 pub mod admission;
 pub mod clean_up;
-pub mod lease;
+pub mod controllers;
+mod gpu_model;
+mod leader_election;
 pub mod metrics;
-pub mod observed;
 pub mod placement;
 pub mod process;
 mod quantity;
+mod request_limits;
 pub mod serve;
-pub mod status;
-pub mod upkeep;
 pub mod watch;
 pub mod webhook;
 mod write;

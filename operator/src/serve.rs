@@ -1,10 +1,10 @@
-//! `gpushare-operator serve`: starts the parts, and stops them in order.
+//! `gpushare-operator serve`: starts the webhook, the watches and the controllers, and shuts them down in order.
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures::FutureExt;
-use kube::Client;
+use kube::{Client, Config};
 use prometheus_client::{metrics::gauge::Gauge, registry::Registry};
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 use tracing::info;
@@ -12,17 +12,14 @@ use tracing::info;
 use crate::{
     OPERATOR,
     admission::Settings,
-    lease::Lease,
-    metrics,
-    observed::Observer,
-    process,
-    status::Writer,
-    upkeep::{Caretaker, Fleet},
-    webhook::{self, Catalog, Reviewer, Server, Trust},
+    controllers::{Controllers, Indexes},
+    leader_election::LeaderElection,
+    metrics, process,
+    webhook::{self, CertificateRotation, NamespaceCache, Reviewer, TlsServer},
 };
 
 /// How long a stopping replica goes on answering, while the API servers learn that it has left the Service.
-const DRAIN: Duration = Duration::from_secs(5);
+const DRAIN_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -44,67 +41,60 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let client = Client::try_default().await.context("find the API server")?;
+    let config = Config::infer().await.context("find the API server")?;
+    let client = Client::try_from(config.clone()).context("set up the client for the API server")?;
     let mut registry = Registry::with_prefix("gpushare");
-    let catalog = Arc::new(Catalog::new(&client));
-    let observer = Observer::new(Fleet::new(client.default_namespace(), &options.admission.whole_gpu_resource));
-    registry.register_collector(Box::new(observer.clone()));
+    let namespaces = Arc::new(NamespaceCache::new(&client));
+    let indexes = Indexes::new(client.default_namespace(), &options.admission.whole_gpu_resource);
     let (serving, certificate) = watch::channel(None);
     let (drain, draining) = watch::channel(false);
 
     let lifetime = Duration::from_secs(options.certificate_lifetime_seconds.into());
-    let trust = Trust::new(&client, &options.pod_name, lifetime, &mut registry);
-    let reviewer = Reviewer { settings: *options.admission, catalog: catalog.clone(), observer: observer.clone() };
+    let rotation = CertificateRotation::new(&client, &options.pod_name, lifetime, &mut registry);
+    let reviewer = Reviewer { settings: *options.admission, namespaces: namespaces.clone(), indexes: indexes.clone() };
     let routes = webhook::routes(reviewer, &mut registry);
     let listener = process::listen(options.webhook_port).await?;
-    let server = Server { listener, certificate: certificate.clone(), draining };
-    let writers = Writers::new(&client, &mut registry);
+    let server = TlsServer { listener, certificate: certificate.clone(), draining };
+    let controllers = Controllers::new(&client, &indexes, &mut registry);
+    let leading = Gauge::default();
+    registry.register("operator_leading", "1 on the replica that runs the controllers", leading.clone());
     let is_ready = {
-        let (catalog, observer) = (catalog.clone(), observer.clone());
-        move || certificate.borrow().is_some() && catalog.is_synced() && observer.is_synced()
+        let (namespaces, indexes) = (namespaces.clone(), indexes.clone());
+        move || certificate.borrow().is_some() && namespaces.is_synced() && indexes.is_synced()
     };
 
-    let mut parts = JoinSet::new();
-    parts.spawn(metrics::serve(options.metrics_port, registry, is_ready));
-    parts.spawn(trust.keep(serving));
-    parts.spawn(server.serve(routes).map(Ok));
-    parts.spawn(catalog.follow().map(Ok));
-    parts.spawn(observer.clone().follow(client.clone()).map(Ok));
-    let mut lease = Lease::new(&client, OPERATOR, &options.pod_name);
+    let mut tasks = JoinSet::new();
+    tasks.spawn(metrics::serve(options.metrics_port, registry, is_ready));
+    tasks.spawn(rotation.run(serving));
+    tasks.spawn(server.serve(routes).map(Ok));
+    tasks.spawn(namespaces.follow().map(Ok));
+    tasks.spawn(indexes.clone().follow(client.clone()).map(Ok));
+    let mut election = LeaderElection::new(config, OPERATOR, &options.pod_name)?;
     tokio::select! {
-        Some(ended) = parts.join_next() => return ended?,
-        () = writers.take_turns(&mut lease, &observer) => {}
+        Some(ended) = tasks.join_next() => return ended?,
+        () = reconcile_while_leading(&mut election, &indexes, &controllers, &leading) => {}
         stop = process::stop_requested() => stop?,
     }
     info!("stopping");
     drain.send_replace(true);
-    tokio::join!(lease.release(), sleep(DRAIN));
+    tokio::join!(election.release(), sleep(DRAIN_PERIOD));
     Ok(())
 }
 
-/// The parts that only one replica runs at a time.
-struct Writers {
-    status: Writer,
-    caretaker: Caretaker,
-    leading: Gauge,
-}
-
-impl Writers {
-    fn new(client: &Client, registry: &mut Registry) -> Self {
-        let leading = Gauge::default();
-        registry.register("operator_leading", "1 on the replica that writes status and does upkeep", leading.clone());
-        Self { status: Writer::new(client, registry), caretaker: Caretaker::new(client, registry), leading }
-    }
-
-    async fn take_turns(&self, lease: &mut Lease, observer: &Observer) {
-        observer.synced().await;
-        loop {
-            let work = async {
-                self.leading.set(1);
-                tokio::join!(self.status.run(observer), self.caretaker.run(observer))
-            };
-            lease.lead(work).await;
-            self.leading.set(0);
-        }
+/// Runs the controllers whenever this replica is the leader. It never returns.
+async fn reconcile_while_leading(
+    election: &mut LeaderElection,
+    indexes: &Indexes,
+    controllers: &Controllers,
+    leading: &Gauge,
+) {
+    indexes.wait_until_synced().await;
+    loop {
+        let work = async {
+            leading.set(1);
+            controllers.run().await;
+        };
+        election.lead(work).await;
+        leading.set(0);
     }
 }

@@ -14,7 +14,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-/// Whole objects are held a page at a time, which sets the peak of memory at start.
+/// A list holds one page of whole objects at a time, which sets the peak of memory at start.
 const PAGE_SIZE: u32 = 200;
 
 /// An object's namespace, empty if it has none, and name.
@@ -66,7 +66,7 @@ where
     changes_and_lists(api, selection).map(|(change, _)| change)
 }
 
-/// As [`changes_in`], with whether each change is part of a list, where the order is not that of time.
+/// As [`changes_in`], and also says whether each change is part of a list. A list is not in the order of time.
 pub fn changes_and_lists<K>(
     api: Api<DeserializeGuard<K>>,
     selection: Config,

@@ -1,4 +1,5 @@
-//! What the operator's writes have in common.
+//! Helpers for the operator's writes to the API server: its field manager, a timeout, and ignoring objects that are
+//! gone.
 
 use std::time::Duration;
 

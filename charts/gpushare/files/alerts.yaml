@@ -7,7 +7,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica of the gpushare operator is at work.
+          summary: No replica of the gpushare operator is leading.
           description: New GPU pods may be refused, and status is out of date. Run `kubectl gpushare doctor`.
       - alert: GpushareSchedulerDown
         expr: absent(gpushare_placement_waiting_pods)
@@ -30,7 +30,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A gpushare device plugin does not answer.
-          description: While {{ $labels.instance }} is away, no GPU container starts on its node.
+          description: While {{ $labels.instance }} is down, no GPU container starts on its node.
       - alert: GpushareNodeNotReady
         expr: max by (node) (gpushare_node_ready) == 0
         for: 10m
@@ -62,7 +62,7 @@ groups:
         expr: sum by (namespace, pod, container) (increase(gpushare_container_memory_kills_total[15m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: A process was ended for taking its container past its share.
+          summary: A process was killed for taking its container past its share.
           description: Run `kubectl gpushare doctor {{ $labels.pod }} -n {{ $labels.namespace }}`.
       - alert: GpushareProcessOutsideMps
         expr: max by (namespace, pod, container) (gpushare_container_processes_outside_mps) > 0

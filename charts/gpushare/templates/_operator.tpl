@@ -59,7 +59,7 @@ clientConfig:
 {{- " " }}c.?resources.?limits.orValue({}).exists(name, name in {{ toJson . }})))
 {{- end }}
 
-{{/* The namespaces whose pods are never held up by the operator's absence. */}}
+{{/* The namespaces whose pods are admitted even while the operator is down. */}}
 {{- define "gpushare.webhook.vitalNamespaces" -}}
 {{ list "kube-system" .Release.Namespace | uniq | toJson }}
 {{- end }}

@@ -3,7 +3,7 @@
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 clientConnection: {qps: 100, burst: 200}
-# Placement keeps two schedulers from handing out the same room. The election only saves them from doing the same work.
+# Placement keeps two schedulers from handing out the same room. Leader election only avoids duplicate work.
 leaderElection:
   leaderElect: {{ gt (int .Values.scheduler.replicas) 1 }}
   resourceNamespace: {{ .Release.Namespace | quote }}
@@ -16,7 +16,7 @@ podMaxBackoffSeconds: 1
 profiles:
   - schedulerName: gpushare
     plugins:
-      # What a pod says that it prefers comes first, then the share's placement, then a node that has the image.
+      # These weights rank a pod's own preferences first, then its share's placement, then a node that has the image.
       score:
         disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]
         enabled:
@@ -37,8 +37,8 @@ extenders:
     weight: 2
     nodeCacheCapable: true
     httpTimeout: 10s
-    # Where the scheduler counts a resource itself, it says only "Insufficient" and picks victims on any GPU. It must
-    # still count one that other plugins serve too.
+    # The scheduler ignores our resources: it would report only "Insufficient", and preempt pods on any GPU. It must
+    # still count a resource that other device plugins serve too.
     managedResources:
       - {name: gpushare.dev/memory-gib, ignoredByScheduler: true}
       - {name: gpushare.dev/sidecar, ignoredByScheduler: true}

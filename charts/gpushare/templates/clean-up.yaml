@@ -1,4 +1,4 @@
-{{- /* After an uninstall, removes what our programs made. By then none of them has the right to make it again. */}}
+{{- /* After an uninstall, removes what our programs made. Their RBAC is gone by then, so they cannot make it again. */}}
 {{- $part := list . "clean-up" }}
 {{- $name := include "gpushare.name" $part }}
 {{- $leases := list "gpushare-scheduler" "gpushare-bind" }}
@@ -29,7 +29,7 @@ metadata:
   {{- include "gpushare.metadata" $part | nindent 2 }}
   {{- include "gpushare.cleanUp.hook" . | nindent 2 }}
 rules:
-  # It starts only once the operator is gone, and waits for our pods to end.
+  # It starts only once the operator is gone, and waits for our pods to exit.
   - {apiGroups: [apps], resources: [deployments], resourceNames: [gpushare-operator], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   # The Leases that the operator and the scheduler made.
@@ -59,7 +59,7 @@ spec:
     metadata:
       labels:
         {{- include "gpushare.selector" $part | nindent 8 }}
-      # A mesh's proxy would keep the Job from ending.
+      # A mesh's proxy would keep the Job from finishing.
       annotations: {sidecar.istio.io/inject: "false", linkerd.io/inject: disabled}
     spec:
       restartPolicy: Never

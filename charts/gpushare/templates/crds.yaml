@@ -1,4 +1,4 @@
-{{- /* Templates rather than crds/, which Helm never upgrades; kept, so that an uninstall spares users' objects. */}}
+{{- /* The CRDs are templates, since Helm never upgrades crds/. An uninstall keeps them, and so keeps users' GpuShares. */}}
 {{- if .Values.crds.install }}
 {{- range $path, $_ := .Files.Glob "files/crds/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}

@@ -6,7 +6,7 @@ spec:
   selector:
     matchLabels:
       {{- include "gpushare.selector" (list . "keeper") | nindent 6 }}
-  # The keeper's end ends every MPS client on its node. The operator replaces an outdated one once there are none.
+  # Stopping a keeper breaks every MPS client on its node, so the operator replaces one only once there are none.
   updateStrategy:
     type: OnDelete
   template:

@@ -19,7 +19,7 @@ spec:
         - {action: replace, targetLabel: job, replacement: gpushare}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_name]}
         - {action: replace, targetLabel: component, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]}
-        # These name a tenant or nothing. With the target's own, a whole card's figures would pass for the plugin pod's.
+        # Keep these labels only where they name a tenant. Otherwise a whole GPU's series would carry the plugin pod's name.
         - {action: labeldrop, regex: namespace|pod|container}
 {{- end }}
 {{- if $monitoring.alerts.enabled }}

@@ -15,15 +15,16 @@ rules:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [{{ $name }}]
     verbs: [get, list, watch, patch]
-  # Status is made from pods and GpuNodes.
+  # The share controller makes each status from pods and GpuNodes.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpushares/status], verbs: [patch]}
-  # Upkeep keeps the label gpushare.dev/keeper, reports KeeperUpToDate, and removes the GpuNode of a node that has left.
+  # The node controller sets the label gpushare.dev/keeper and the condition KeeperUpToDate, and deletes the GpuNode of a
+  # node that is no longer enabled.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes/status], verbs: [patch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [delete]}
-  # Upkeep replaces outdated keepers, and clears away GPU pods that a kubelet rejected.
+  # It also deletes outdated keepers, and GPU pods that a kubelet rejected.
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -31,9 +32,9 @@ kind: Role
 metadata:
   {{- include "gpushare.metadata" $part | nindent 2 }}
 rules:
-  # One replica at a time writes status and does the upkeep.
+  # Leader election: one replica at a time runs the controllers. A replica of release 0.1 needs update during an upgrade.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, patch, update]}
   # A replica's CA is dropped once its pod is gone.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   # The keeper's newest revision tells which keepers are outdated.

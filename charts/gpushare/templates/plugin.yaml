@@ -8,7 +8,7 @@ spec:
       {{- include "gpushare.selector" (list . "plugin") | nindent 6 }}
   updateStrategy:
     type: RollingUpdate
-    # An older kubelet takes the old plugin's exit for the new one's, so two never run side by side.
+    # Two plugins never run side by side: an older kubelet would disconnect the new one when the old one exits.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
     metadata:

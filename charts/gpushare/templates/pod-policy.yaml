@@ -1,6 +1,7 @@
 {{- /*
-Placement and status believe these annotations. The scheduler writes its own through the subresources binding and status,
-which are not matched here. The API server checks this by itself, so it holds while the operator is away.
+Placement, status and the device plugin trust these annotations, so users may not change them.
+The scheduler writes its own through the subresources binding and status, which are not matched here.
+The API server checks this policy by itself, so it holds while the operator is down.
 */}}
 {{- $part := list . "pods" }}
 {{- $annotations := list "gpushare.dev/admitted" "gpushare.dev/preload" "gpushare.dev/planned-gpu" "gpushare.dev/nominated-node" "gpushare.dev/compute-limit-percent" }}

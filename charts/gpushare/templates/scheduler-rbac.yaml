@@ -8,9 +8,9 @@ kind: ClusterRole
 metadata:
   {{- include "gpushare.clusterMetadata" $part | nindent 2 }}
 rules:
-  # The ledger follows GpuNodes, and bind reads one live. The rest of what it reads is what any scheduler may.
+  # Placement watches GpuNodes, and gets one before each bind. All else that it reads, any scheduler may read.
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [get, list, watch]}
-  # Preemption evicts, so that the API server holds it to disruption budgets.
+  # Preemption evicts, so that the API server enforces disruption budgets.
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- /* What kube-scheduler reads changes with each Kubernetes version, and these two roles change with it. */}}
 {{- range $role := list "kube-scheduler" "volume-scheduler" }}

@@ -1,7 +1,7 @@
 {{- /*
 The guard is both an object of the release and a pre-delete hook, so deleting it is the first step of an uninstall.
 While share pods run the operator refuses that: Helm prints the reason, and has not yet marked the release as
-uninstalling. A Job could do neither.
+uninstalling. A hook Job could not print a reason, and would leave the release in that state.
 */}}
 {{- range $isHook := .Values.uninstall.force | ternary (list false) (list false true) }}
 ---

@@ -5,7 +5,7 @@
 {{- if hasPrefix "gpushare.dev/" .Values.wholeGpuResource }}
 {{- $closed = append $closed .Values.wholeGpuResource }}
 {{- else }}
-{{- /* Under a name that other plugins serve too, whole-GPU pods must not depend on us. */}}
+{{- /* If other device plugins serve this resource too, its pods must still start while the operator is down. */}}
 {{- $open = list .Values.wholeGpuResource }}
 {{- end }}
 {{- $label := "object.metadata.?labels['gpushare.dev/share'].hasValue()" }}

@@ -1,8 +1,8 @@
 //! What placement decides, case by case.
 
 mod decisions {
-    mod cluster;
+    mod cluster_state;
     mod fitting;
-    mod ledger;
+    mod fixture;
     mod preemption;
 }

@@ -2,9 +2,9 @@ use placement_trials::simulation::run;
 
 #[test]
 fn twelve_thousand_pods_get_the_gpus_planned_for_them() {
-    let tally = run(1, 12_000, true).unwrap();
-    assert!(tally.admitted >= 10_000, "{tally:?}");
-    assert!([tally.deleted, tally.preempted, tally.restarts].iter().all(|count| *count >= 50), "{tally:?}");
+    let counts = run(1, 12_000, true).unwrap();
+    assert!(counts.admitted >= 10_000, "{counts:?}");
+    assert!([counts.deleted, counts.preempted, counts.restarts].iter().all(|count| *count >= 50), "{counts:?}");
 }
 
 #[test]
@@ -22,7 +22,7 @@ fn a_seed_gives_the_same_run() {
 
 #[test]
 #[ignore = "takes minutes"]
-fn a_hundred_more_seeds_break_no_promise() {
+fn a_hundred_more_seeds_break_no_invariant() {
     for seed in 2..=101 {
         println!("seed {seed}: {:?}", run(seed, 10_000, true).unwrap_or_else(|fault| panic!("seed {seed}: {fault}")));
     }

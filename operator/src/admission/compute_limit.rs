@@ -10,21 +10,21 @@ use gpushare_api::{
 };
 use serde_json::json;
 
-use super::{choose::Member, patch::Edits, variables};
+use super::{gpu_containers::PodContainer, patch::PatchBuilder, variables};
 
-pub fn set(member: &Member, requested: Option<u32>, edits: &mut Edits) {
+pub fn set(container: &PodContainer, requested: Option<u32>, patch: &mut PatchBuilder) {
     let Some(requested) = requested.filter(|requested| limit_for_any_gpu(*requested) != *requested) else {
         let value = requested.map(|requested| requested.to_string());
-        return variables::set(member, COMPUTE_LIMIT_ENV, value.as_deref(), edits);
+        return variables::set(container, COMPUTE_LIMIT_ENV, value.as_deref(), patch);
     };
-    match pod::variable(member.container, COMPUTE_LIMIT_ENV) {
+    match pod::variable(container.spec, COMPUTE_LIMIT_ENV) {
         None => {
             let source = json!({"fieldRef": {"fieldPath": pod::compute_limit_field_path()}});
-            edits.append(&member.path(&["env"]), json!({"name": COMPUTE_LIMIT_ENV, "valueFrom": source}));
+            patch.append(&container.path(&["env"]), json!({"name": COMPUTE_LIMIT_ENV, "valueFrom": source}));
         }
         Some(own) if pod::reads_compute_limit_annotation(own) => {}
-        Some(_) => return variables::warn_of_override(member, COMPUTE_LIMIT_ENV, edits),
+        Some(_) => return variables::warn_of_override(container, COMPUTE_LIMIT_ENV, patch),
     }
     // A copy of a bound pod brings the limit that was chosen for the original's GPU.
-    edits.ensure(&["metadata", "annotations", COMPUTE_LIMIT_ANNOTATION], limit_for_any_gpu(requested).to_string());
+    patch.ensure(&["metadata", "annotations", COMPUTE_LIMIT_ANNOTATION], limit_for_any_gpu(requested).to_string());
 }

@@ -1,4 +1,5 @@
-//! What the pod's own containers get: the resource, the environment and two mounts.
+//! Patches the pod's own containers. Those with a share get the GPU resource, their variables, a `/dev/shm` and
+//! `/etc/ld.so.preload`. The others are denied all GPUs.
 
 use std::{collections::HashSet, path::Path};
 
@@ -15,14 +16,15 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    Refusal, Settings,
-    choose::Member,
     compute_limit,
-    patch::Edits,
+    gpu_containers::PodContainer,
+    patch::PatchBuilder,
+    refusal::Refusal,
+    settings::Settings,
     variables::{self, own_value},
 };
 
-/// The NVIDIA runtime's word for no GPU. CUDA images ask for all of them.
+/// The value of `NVIDIA_VISIBLE_DEVICES` that gives no GPU. CUDA images set it to `all`.
 pub const NO_GPU: &str = "void";
 const SHM: &str = "/dev/shm";
 const PRELOAD_FILE: &str = "/etc/ld.so.preload";
@@ -30,32 +32,33 @@ const PRELOAD_VOLUME: &str = "gpushare-preload";
 const NEVER: &str = "never";
 const ON: &str = "on";
 
-pub fn equip(
+pub fn patch_containers(
     pod: &Pod,
     spec: &PodSpec,
-    members: &[Member],
+    containers: &[PodContainer],
     share: Option<&GpuShareSpec>,
     settings: &Settings,
-    edits: &mut Edits,
+    patch: &mut PatchBuilder,
 ) -> Result<(), Refusal> {
-    for member in members {
-        if member.shares_a_gpu {
-            check_mounts(member.container)?;
-            give_share(member, share, edits);
-        } else if member.whole_gpu(settings).is_none() {
-            variables::set(member, VISIBLE_DEVICES_ENV, Some(NO_GPU), edits);
+    for container in containers {
+        if container.shares_a_gpu {
+            check_mounts(container.spec)?;
+            add_share(container, share, patch);
+        } else if container.whole_gpu(settings).is_none() {
+            variables::set(container, VISIBLE_DEVICES_ENV, Some(NO_GPU), patch);
         }
     }
-    let sharers = || members.iter().filter(|member| member.shares_a_gpu);
+    let gpu_containers = || containers.iter().filter(|container| container.shares_a_gpu);
 
     // A pod in the node's IPC namespace has asked for the node's /dev/shm.
     if spec.host_ipc != Some(true) {
         let size = share.and_then(|share| share.shm_size.as_ref()).unwrap_or(&settings.shm_size);
         let volume = json!({"emptyDir": {"medium": "Memory", "sizeLimit": size}});
-        let lacking: Vec<_> = sharers().filter(|member| mount_over(member.container, SHM).is_none()).collect();
-        mount(spec, "gpushare-shm", volume, &lacking, json!({"mountPath": SHM}), edits);
+        let unmounted: Vec<_> =
+            gpu_containers().filter(|container| mount_over(container.spec, SHM).is_none()).collect();
+        mount(spec, "gpushare-shm", volume, &unmounted, json!({"mountPath": SHM}), patch);
     }
-    preload(pod, spec, sharers().filter(|member| needs_preload(member.container, share)), edits)
+    preload(pod, spec, gpu_containers().filter(|container| needs_preload(container.spec, share)), patch)
 }
 
 /// Both the repair of forked children and the sizing of engines are loaded by the preload library.
@@ -72,27 +75,27 @@ fn check_mounts(container: &Container) -> Result<(), Refusal> {
     }
 }
 
-fn give_share(member: &Member, share: Option<&GpuShareSpec>, edits: &mut Edits) {
+fn add_share(container: &PodContainer, share: Option<&GpuShareSpec>, patch: &mut PatchBuilder) {
     if let Some(share) = share {
         for list in ["limits", "requests"] {
-            edits.add(&member.path(&["resources", list, MEMORY_RESOURCE]), share.memory.gib().to_string());
+            patch.add(&container.path(&["resources", list, MEMORY_RESOURCE]), share.memory.gib().to_string());
         }
     }
     let priority = |priority| if priority == ComputePriority::Low { "1" } else { "0" }.to_owned();
-    // Where there is no value the plugin's applies, and the pod's own would hide that just the same.
+    // `None` leaves the variable to the device plugin. A container that sets it overrides that too, and gets a warning.
     let per_process = share.and_then(|share| Some(memory_limit(share.memory_per_process.as_ref()?.mib())));
-    variables::set(member, MEMORY_LIMIT_ENV, per_process.as_deref(), edits);
-    compute_limit::set(member, share.and_then(GpuShareSpec::requested_compute_limit), edits);
+    variables::set(container, MEMORY_LIMIT_ENV, per_process.as_deref(), patch);
+    compute_limit::set(container, share.and_then(GpuShareSpec::requested_compute_limit), patch);
     for (name, value) in [
         (PRIORITY_ENV, share.and_then(|share| share.compute_priority.map(priority))),
         (PYTHON_SPAWN_ENV, Some(spawn_mode(share).to_owned())),
         (PIPE_DIRECTORY_ENV, None),
         (VISIBLE_DEVICES_ENV, None),
     ] {
-        variables::set(member, name, value.as_deref(), edits);
+        variables::set(container, name, value.as_deref(), patch);
     }
     if let Some(sizing) = engine_sizing(share) {
-        variables::set(member, ENGINE_SIZING_ENV, Some(sizing), edits);
+        variables::set(container, ENGINE_SIZING_ENV, Some(sizing), patch);
     }
 }
 
@@ -109,33 +112,33 @@ fn engine_sizing(share: Option<&GpuShareSpec>) -> Option<&'static str> {
     Some(if share?.engine_sizing? { ON } else { "off" })
 }
 
-/// Mounts the list of libraries to preload. The downward API makes a file of an annotation, with no other object.
+/// Mounts `/etc/ld.so.preload`. The downward API makes that file from an annotation, so no ConfigMap is needed.
 fn preload<'a>(
     pod: &Pod,
     spec: &PodSpec,
-    members: impl Iterator<Item = &'a Member<'a>>,
-    edits: &mut Edits,
+    containers: impl Iterator<Item = &'a PodContainer<'a>>,
+    patch: &mut PatchBuilder,
 ) -> Result<(), Refusal> {
     if pod.annotations().get(PRELOAD_ANNOTATION).is_some_and(|own| own != PRELOAD_LIBRARY) {
         return Err(Refusal::ForeignAnnotation { annotation: PRELOAD_ANNOTATION });
     }
-    let mut lacking = Vec::new();
-    for member in members {
-        match mount_over(member.container, PRELOAD_FILE) {
-            None => lacking.push(member),
+    let mut unmounted = Vec::new();
+    for container in containers {
+        match mount_over(container.spec, PRELOAD_FILE) {
+            None => unmounted.push(container),
             Some(own) if own.name.starts_with(PRELOAD_VOLUME) => {}
             Some(_) => {
-                let container = &member.container.name;
-                edits.warn(format!("the container {container:?} mounts its own {PRELOAD_FILE}: pythonSpawn is off"));
+                let name = &container.spec.name;
+                patch.warn(format!("the container {name:?} mounts its own {PRELOAD_FILE}: pythonSpawn is off"));
                 continue;
             }
         }
-        edits.add(&["metadata", "annotations", PRELOAD_ANNOTATION], PRELOAD_LIBRARY);
+        patch.add(&["metadata", "annotations", PRELOAD_ANNOTATION], PRELOAD_LIBRARY);
     }
     let field = json!({"fieldPath": format!("metadata.annotations['{PRELOAD_ANNOTATION}']")});
     let volume = json!({"downwardAPI": {"items": [{"path": "ld.so.preload", "fieldRef": field}]}});
     let place = json!({"mountPath": PRELOAD_FILE, "subPath": "ld.so.preload", "readOnly": true});
-    mount(spec, PRELOAD_VOLUME, volume, &lacking, place, edits);
+    mount(spec, PRELOAD_VOLUME, volume, &unmounted, place, patch);
     Ok(())
 }
 
@@ -146,16 +149,23 @@ fn mount_over<'a>(container: &'a Container, path: &str) -> Option<&'a VolumeMoun
 }
 
 /// Adds `volume` under a name that is free, and mounts it at `place` in each of `members`.
-fn mount(spec: &PodSpec, name: &str, mut volume: Value, members: &[&Member], mut place: Value, edits: &mut Edits) {
-    if members.is_empty() {
+fn mount(
+    spec: &PodSpec,
+    name: &str,
+    mut volume: Value,
+    containers: &[&PodContainer],
+    mut place: Value,
+    patch: &mut PatchBuilder,
+) {
+    if containers.is_empty() {
         return;
     }
     let taken: HashSet<_> = spec.volumes.iter().flatten().map(|volume| &volume.name).collect();
     let mut names = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}-{number}")));
     volume["name"] = json!(names.find(|name| !taken.contains(name)));
     place["name"] = volume["name"].clone();
-    edits.append(&["spec", "volumes"], volume);
-    for member in members {
-        edits.append(&member.path(&["volumeMounts"]), &place);
+    patch.append(&["spec", "volumes"], volume);
+    for container in containers {
+        patch.append(&container.path(&["volumeMounts"]), &place);
     }
 }

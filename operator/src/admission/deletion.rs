@@ -1,4 +1,4 @@
-//! What is said when something that pods depend on is deleted.
+//! The warning for deleting a share that is in use, and the refusal of an uninstall while share pods run.
 
 use crate::watch::Key;
 

@@ -5,16 +5,21 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Admitted;
+/// The answer for a pod that is let in.
+#[derive(Debug)]
+pub struct Admitted {
+    pub patch: json_patch::Patch,
+    pub warnings: Vec<String>,
+}
 
-pub struct Edits {
+pub struct PatchBuilder {
     /// The pod as the operations so far leave it.
     pod: Value,
     operations: Vec<PatchOperation>,
     warnings: Vec<String>,
 }
 
-impl Edits {
+impl PatchBuilder {
     pub fn of(pod: &Pod) -> Self {
         Self { pod: json!(pod), operations: Vec::new(), warnings: Vec::new() }
     }

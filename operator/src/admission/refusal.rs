@@ -1,4 +1,4 @@
-//! Why a pod is turned away. Text from the pod is quoted and escaped, since it ends up in a terminal.
+//! Why admission refuses a pod. Text from the pod is quoted and escaped, since the message is printed in a terminal.
 
 use gpushare_api::names::{MEMORY_RESOURCE, SHARE_LABEL, SIDECAR_CONTAINER, SIDECAR_RESOURCE};
 

@@ -1,28 +1,23 @@
-//! The sidecar that speaks for the GPU inside the pod.
+//! Adds gpushare's sidecar, which holds the pod's containers back until the GPU is healthy, and turns the pod unready
+//! when it is not.
 
 use gpushare_api::{
     names::{SIDECAR_CONTAINER, SIDECAR_RESOURCE, VISIBLE_DEVICES_ENV},
     pod,
 };
-use k8s_openapi::api::core::v1::{Container, LimitRangeItem, PodSpec, ResourceRequirements};
-use serde::Deserialize;
+use k8s_openapi::api::core::v1::{Container, LimitRangeItem, PodSpec};
 use serde_json::{Value, json};
 
-use super::{Refusal, choose::Member, containers::NO_GPU, patch::Edits, sidecar_resources};
+use super::{
+    containers::NO_GPU, gpu_containers::PodContainer, patch::PatchBuilder, refusal::Refusal, settings::SidecarSettings,
+    sidecar_resources,
+};
 
 const PROGRAM: &str = "gpushare-sidecar";
 const READINESS_PORT: i32 = 26583;
 const IMAGE_USER: u32 = 65532;
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct SidecarSettings {
-    pub image: String,
-    pub image_pull_policy: String,
-    pub resources: ResourceRequirements,
-}
-
-/// Whether we added this container. Its image is no sign: other webhooks rewrite images.
+/// Whether we added this container. The image cannot tell, since other webhooks rewrite images.
 fn is_ours(container: &Container) -> bool {
     container.name == SIDECAR_CONTAINER
         && container.restart_policy.as_deref() == Some("Always")
@@ -31,8 +26,8 @@ fn is_ours(container: &Container) -> bool {
 }
 
 /// Refuses a pod whose own containers have taken the sidecar's name or resource.
-pub fn check_its_place(members: &[Member], is_needed: bool) -> Result<(), Refusal> {
-    for Member { container, is_init, shares_a_gpu, .. } in members {
+pub fn check_reserved_names(containers: &[PodContainer], is_needed: bool) -> Result<(), Refusal> {
+    for PodContainer { spec: container, is_init, shares_a_gpu, .. } in containers {
         if is_needed && container.name == SIDECAR_CONTAINER {
             if !is_ours(container) || !is_init || *shares_a_gpu {
                 return Err(Refusal::SidecarNameTaken);
@@ -44,9 +39,9 @@ pub fn check_its_place(members: &[Member], is_needed: bool) -> Result<(), Refusa
     Ok(())
 }
 
-pub fn add(spec: &PodSpec, limits: &[LimitRangeItem], settings: &SidecarSettings, edits: &mut Edits) {
+pub fn add(spec: &PodSpec, limits: &[LimitRangeItem], settings: &SidecarSettings, patch: &mut PatchBuilder) {
     if !spec.init_containers.iter().flatten().any(is_ours) {
-        edits.prepend(&["spec", "initContainers"], container(spec, limits, settings));
+        patch.prepend(&["spec", "initContainers"], container(spec, limits, settings));
     }
 }
 
@@ -62,12 +57,12 @@ fn container(spec: &PodSpec, limits: &[LimitRangeItem], settings: &SidecarSettin
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": {"type": "RuntimeDefault"},
     });
-    // Any other user will do, and some clusters allow only the users that they hand out.
+    // Only replace root. The sidecar runs as any other user, and some clusters allow only the UIDs that they assign.
     if spec.security_context.as_ref().and_then(|context| context.run_as_user) == Some(0) {
         security["runAsUser"] = IMAGE_USER.into();
     }
     let mut env = vec![json!({"name": VISIBLE_DEVICES_ENV, "value": NO_GPU})];
-    // A port is far cheaper to probe than a program, but must be the pod's own and free.
+    // A TCP probe is far cheaper than an exec probe, but needs a free port in the pod's own network namespace.
     let mut ports =
         spec.init_containers.iter().flatten().chain(&spec.containers).flat_map(|c| c.ports.iter().flatten());
     let probe = if spec.host_network == Some(true) || ports.any(|port| port.container_port == READINESS_PORT) {

@@ -1,4 +1,5 @@
-//! The sidecar's CPU and memory: what keeps the pod's QoS class and passes the namespace's quotas and LimitRanges.
+//! Chooses the sidecar's CPU and memory, so that the pod keeps its QoS class and passes its namespace's quotas and
+//! LimitRanges.
 
 use k8s_openapi::api::core::v1::{LimitRangeItem, PodSpec, ResourceRequirements};
 
@@ -41,7 +42,8 @@ pub fn fit(
     let own: Vec<_> = containers.flat_map(|c| COMPUTE.map(|name| Amounts::of(c.resources.as_ref(), name))).collect();
     let has_budget = COMPUTE.iter().any(|name| !Amounts::of(spec.resources.as_ref(), name).is_none());
     let is_best_effort = own.iter().all(|amounts| amounts.is_none());
-    // A pod-level budget covers the sidecar as it is, unless a LimitRange would then give it its larger defaults.
+    // Pod-level resources cover the sidecar too, so it needs none of its own, unless a LimitRange would then give it
+    // larger defaults.
     if if has_budget { bounds.is_empty() } else { is_best_effort } {
         return Vec::new();
     }
@@ -58,8 +60,8 @@ pub fn fit(
         }
         let Amounts { request, limit } = within(&bounds, resource, amounts);
         entries.push(("requests", resource, spell(request)));
-        // The runtime starts the sidecar and its hook within its CPU limit, and 100m delays the pod by most of a second.
-        // No quota can demand one of a pod that lacks one itself.
+        // The runtime starts the sidecar and its hook within its CPU limit, and 100m delays the pod by most of a
+        // second. So leave that limit out if one of the pod's containers has none: no quota can then be demanding one.
         if resource != "cpu" || has_cpu_limit || !bounds.is_empty() {
             entries.push(("limits", resource, spell(limit)));
         }

@@ -4,20 +4,20 @@ use gpushare_api::pod;
 use k8s_openapi::api::core::v1::Container;
 use serde_json::json;
 
-use super::{choose::Member, patch::Edits};
+use super::{gpu_containers::PodContainer, patch::PatchBuilder};
 
 /// The container's own setting stays, with a warning if it is not `value`.
-pub fn set(member: &Member, name: &str, value: Option<&str>, edits: &mut Edits) {
-    match (own_value(member.container, name), value) {
-        (None, Some(value)) => edits.append(&member.path(&["env"]), json!({"name": name, "value": value})),
-        (own @ Some(_), _) if own != value => warn_of_override(member, name, edits),
+pub fn set(container: &PodContainer, name: &str, value: Option<&str>, patch: &mut PatchBuilder) {
+    match (own_value(container.spec, name), value) {
+        (None, Some(value)) => patch.append(&container.path(&["env"]), json!({"name": name, "value": value})),
+        (own @ Some(_), _) if own != value => warn_of_override(container, name, patch),
         _ => {}
     }
 }
 
-pub fn warn_of_override(member: &Member, name: &str, edits: &mut Edits) {
-    let container = &member.container.name;
-    edits.warn(format!("the container {container:?} sets {name} itself, which overrides gpushare's setting"));
+pub fn warn_of_override(container: &PodContainer, name: &str, patch: &mut PatchBuilder) {
+    let container = &container.spec.name;
+    patch.warn(format!("the container {container:?} sets {name} itself, which overrides gpushare's setting"));
 }
 
 /// A variable that is set through `valueFrom` reads as empty.

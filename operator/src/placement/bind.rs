@@ -1,172 +1,183 @@
-//! *bind*: keeps the room, waits for the bind rule, and writes the binding in its turn.
+//! The extender's *bind*. In comes a pod and the node that the scheduler chose; out goes the pod's Binding.
+//!
+//! A bind reserves GPUs in the cache, waits until the node may take the pod ([`super::node_info::NodeInfo::may_bind`]),
+//! announces itself in the bind Lease, checks that the node still takes pods, and writes the Binding. If the pod or
+//! the Lease has changed meanwhile, it starts again from the reservation.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, pin::pin, sync::Arc, time::Duration};
 
-use gpushare_api::GpuNode;
-use kube::{Api, Client};
 use serde::Deserialize;
-use tokio::{
-    sync::Mutex,
-    time::{Instant, timeout, timeout_at},
-};
+use tokio::sync::Mutex;
 
 use super::{
-    claim::{Guest, Stage},
-    cluster,
-    desk::{Desk, State},
-    refusal::Refusal,
-    turn::Turn,
+    api_server::{self, BindApi},
+    bind_lease::BindLease,
+    cache::{Cache, CacheState},
+    fit_error::FitError,
+    pod_info::{PodInfo, Stage},
 };
 use crate::watch::Key;
 
-/// Shorter than the time limit of a request, so that the scheduler learns the reason.
-const PATIENCE: Duration = Duration::from_secs(7);
-/// A bind that has queued for longer gives up. Cut off in its turn, it would cost the next one a take-over.
-const LONGEST_QUEUE: Duration = Duration::from_secs(5);
+/// When the caller drops a bind. It is shorter than the time limit of a request, so the scheduler learns the reason.
+pub const BIND_TIMEOUT: Duration = Duration::from_secs(7);
+/// When a bind stops waiting for those before it. It is shorter than [`BIND_TIMEOUT`], because a bind that is dropped
+/// while it holds the Lease forces the next one to take over.
+pub const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Request {
-    pod_name: String,
-    pod_namespace: String,
+pub struct ExtenderBindingArgs {
+    pub pod_name: String,
+    pub pod_namespace: String,
     #[serde(rename = "PodUID")]
-    pod_uid: String,
-    node: String,
+    pub pod_uid: String,
+    pub node: String,
 }
 
-impl fmt::Display for Request {
+impl fmt::Display for ExtenderBindingArgs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{} to {}", self.pod_namespace, self.pod_name, self.node)
     }
 }
 
-/// The scheduler tries the pod again after any of these.
+/// The scheduler retries the pod after any of these.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum BindError {
     #[error("the GPU's room was taken meanwhile ({0:?}); trying again")]
-    Refused(Refusal),
+    DoesNotFit(FitError),
     #[error("the pod is gone or is already bound")]
-    NotWaiting,
+    NotPending,
     #[error("the node has not yet admitted the GPU pods before this one, or the API server is slow; trying again")]
     TimedOut,
     #[error("cannot {0}: {1}")]
     Api(&'static str, kube::Error),
 }
 
-pub struct Binder {
-    client: Client,
-    desk: Arc<Desk>,
-    /// Empty whenever the outcome of this process's last binding is not known.
-    turn: Mutex<Option<Turn>>,
+pub struct Binder<A> {
+    api: A,
+    cache: Arc<Cache>,
+    /// Its lock lets one bind write at a time. It is `None` whenever the outcome of the last Binding is not known.
+    lease: Mutex<Option<BindLease>>,
 }
 
-/// Gives the room back unless the binding is known to be written, also when the request is dropped half way.
+/// Releases the pod's GPUs unless its Binding is known to be written, also when the bind is dropped half way.
 struct Reservation<'a> {
-    desk: &'a Desk,
+    cache: &'a Cache,
     key: Key,
     uid: &'a str,
     bound: bool,
 }
 
 impl Reservation<'_> {
-    fn guest<'s>(&self, state: &'s State) -> Option<&'s Arc<Guest>> {
-        state.ledger.guest(&self.key).filter(|guest| guest.uid == self.uid)
+    fn pod<'s>(&self, state: &'s CacheState) -> Option<&'s Arc<PodInfo>> {
+        state.cluster.pod(&self.key).filter(|pod| pod.uid == self.uid)
     }
 
-    fn renew(&self, state: &mut State, node: &str) -> Result<(), Error> {
-        self.guest(state).filter(|guest| !guest.leaving).ok_or(Error::NotWaiting)?;
-        state.waiting.forget(&self.key);
-        state.ledger.reserve(&self.key, node).ok_or(Error::NotWaiting)?.map_err(Error::Refused)
+    /// Chooses the GPUs again, from the cache as it is now.
+    fn renew(&self, state: &mut CacheState, node: &str) -> Result<(), BindError> {
+        self.pod(state).filter(|pod| !pod.terminating).ok_or(BindError::NotPending)?;
+        state.queue.forget(&self.key);
+        state.cluster.reserve(&self.key, node).ok_or(BindError::NotPending)?.map_err(BindError::DoesNotFit)
     }
 }
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.desk.write(|state| {
-            if !self.bound && self.guest(state).is_some() {
-                state.ledger.release(&self.key);
+        self.cache.write(|state| {
+            if !self.bound && self.pod(state).is_some() {
+                state.cluster.release(&self.key);
             }
         });
     }
 }
 
-impl Binder {
-    pub fn new(client: Client, desk: Arc<Desk>) -> Self {
-        Self { client, desk, turn: Mutex::default() }
+impl<A: BindApi> Binder<A> {
+    pub fn new(api: A, cache: Arc<Cache>) -> Self {
+        Self { api, cache, lease: Mutex::default() }
     }
 
-    pub async fn bind(&self, request: &Request) -> Result<(), Error> {
-        timeout(PATIENCE, self.try_bind(request)).await.map_err(|_| Error::TimedOut)?
-    }
-
-    async fn try_bind(&self, request: &Request) -> Result<(), Error> {
-        let (desk, node) = (&*self.desk, request.node.as_str());
-        let (key, last_turn) = (Key::new(&request.pod_namespace, &request.pod_name), Instant::now() + LONGEST_QUEUE);
-        desk.until(|state| state.ledger.guest(&key).is_some_and(|guest| guest.uid == request.pod_uid)).await;
-        if desk.read().ledger.guest(&key).is_some_and(|guest| guest.stage != Stage::Waiting) {
-            return Err(Error::NotWaiting);
+    /// The caller keeps the time: `queue_timeout` completes after [`QUEUE_TIMEOUT`], and the future is dropped after
+    /// [`BIND_TIMEOUT`]. It is safe to drop at any point.
+    pub async fn bind(
+        &self,
+        args: &ExtenderBindingArgs,
+        queue_timeout: impl Future<Output = ()>,
+    ) -> Result<(), BindError> {
+        let (cache, node, key) = (&*self.cache, args.node.as_str(), Key::new(&args.pod_namespace, &args.pod_name));
+        let mut queue_timeout = pin!(queue_timeout);
+        // The scheduler's watch may have shown it the pod before ours did.
+        cache.until(|state| state.cluster.pod(&key).is_some_and(|pod| pod.uid == args.pod_uid)).await;
+        if cache.read().cluster.pod(&key).is_some_and(|pod| pod.stage != Stage::Pending) {
+            return Err(BindError::NotPending);
         }
-        let mut reservation = Reservation { desk, key: key.clone(), uid: &request.pod_uid, bound: false };
+        let mut reservation = Reservation { cache, key: key.clone(), uid: &args.pod_uid, bound: false };
         loop {
-            desk.write(|state| reservation.renew(state, node))?;
+            cache.write(|state| reservation.renew(state, node))?;
             let queue = async {
-                desk.until(|state| state.ledger.is_clear(&key)).await;
-                self.turn.lock().await
+                cache.until(|state| state.cluster.may_bind(&key)).await;
+                self.lease.lock().await
             };
-            let mut slot = timeout_at(last_turn, queue).await.map_err(|_| Error::TimedOut)?;
-            let turn = match slot.take() {
-                Some(turn) => turn,
+            let mut slot = tokio::select! {
+                biased;
+                slot = queue => slot,
+                () = &mut queue_timeout => return Err(BindError::TimedOut),
+            };
+            let lease = match slot.take() {
+                Some(lease) => lease,
                 None => self.take_over(&key).await?,
             };
-            let sent = desk.write(|state| {
+            // The cache may have changed while this bind waited for the lock or took over.
+            let sent = cache.write(|state| {
                 reservation.renew(state, node)?;
-                Ok(if state.ledger.is_clear(&key) { state.ledger.send(&key) } else { None })
+                let pod = if state.cluster.may_bind(&key) { state.cluster.mark_sent(&key) } else { None };
+                Ok(pod.map(|pod| (state.cluster.compute_limit(&pod), pod)))
             });
-            let Ok(Some(guest)) = sent else {
-                *slot = Some(turn);
+            let Ok(Some((compute_limit, pod))) = sent else {
+                *slot = Some(lease);
                 sent?;
                 continue;
             };
-            let (turn, open) = tokio::join!(turn.announce(&self.client, &guest), self.is_open(node, &guest));
-            let turn = match turn {
-                Ok(turn) => turn,
-                Err(error) if cluster::is_outdated(&error) => continue,
-                Err(error) => return Err(Error::Api("write the Lease that orders binds", error)),
+            let (lease, open) = tokio::join!(lease.announce(&self.api, &pod), self.is_open(node, &pod));
+            let lease = match lease {
+                Ok(lease) => lease,
+                Err(error) if api_server::is_outdated(&error) => continue,
+                Err(error) => return Err(BindError::Api("write the Lease that orders binds", error)),
             };
             if !open? {
-                *slot = Some(turn);
-                return Err(Error::Refused(Refusal::NotServing));
+                *slot = Some(lease);
+                return Err(BindError::DoesNotFit(FitError::NotServing));
             }
-            let compute_limit = desk.read().ledger.compute_limit(&guest);
-            match cluster::bind(&self.client, &guest, compute_limit).await {
+            match self.api.create_binding(api_server::binding(&pod, compute_limit)).await {
                 Ok(()) => reservation.bound = true,
-                Err(error) if cluster::is_outdated(&error) => {}
-                Err(error) => return Err(Error::Api("write the binding", error)),
+                Err(error) if api_server::is_outdated(&error) => {}
+                Err(error) => return Err(BindError::Api("write the binding", error)),
             }
-            *slot = Some(turn);
+            *slot = Some(lease);
             drop(slot);
             if reservation.bound {
                 return Ok(());
             }
-            desk.until(|state| reservation.guest(state).is_none_or(|now| now.version != guest.version)).await;
+            cache.until(|state| reservation.pod(state).is_none_or(|now| now.version != pod.version)).await;
         }
     }
 
-    /// The watch brings changes in order, so once it shows a change made now, it has shown all earlier bindings.
-    async fn take_over(&self, key: &Key) -> Result<Turn, Error> {
-        let turn = Turn::take_over(&self.client).await.map_err(|error| Error::Api("take over binding", error))?;
-        let now = cluster::touch(&self.client, key, None).await.map_err(|error| Error::Api("touch the pod", error))?;
-        self.desk.until(|state| state.pods_version >= now).await;
-        Ok(turn)
+    /// Takes the Lease, and waits until the cache has every earlier Binding. A watch delivers changes in order, so it
+    /// has them all once it shows a change that is made now.
+    async fn take_over(&self, key: &Key) -> Result<BindLease, BindError> {
+        let lease =
+            BindLease::take_over(&self.api).await.map_err(|error| BindError::Api("take over binding", error))?;
+        let version = self.api.touch(key, None).await.map_err(|error| BindError::Api("touch the pod", error))?;
+        self.cache.until(|state| state.pods_version >= version).await;
+        Ok(lease)
     }
 
-    /// Read live: a plugin stops soon after it closes its node, and a pod that arrives later fails for good.
-    async fn is_open(&self, node: &str, guest: &Guest) -> Result<bool, Error> {
-        if guest.plan.is_empty() {
+    /// Whether the node takes new pods, read from the API server and not from the cache. A device plugin exits soon
+    /// after it marks its GpuNode as not ready, and the kubelet rejects for good a pod that arrives after that.
+    async fn is_open(&self, node: &str, pod: &PodInfo) -> Result<bool, BindError> {
+        if pod.plan.is_empty() {
             return Ok(true);
         }
-        let read = Api::<GpuNode>::all(self.client.clone()).get_opt(node).await;
-        let node = read.map_err(|error| Error::Api("read the GpuNode", error))?;
+        let node = self.api.get_gpu_node(node).await.map_err(|error| BindError::Api("read the GpuNode", error))?;
         Ok(node.and_then(|node| node.status).is_some_and(|status| status.is_open()))
     }
 }

@@ -1,71 +1,322 @@
-//! Placement's writes to pods.
+//! What is allocated on every GPU of the cluster.
+//!
+//! In come pods, Nodes, GpuNodes and Namespaces, one change at a time, and the reservations of the binds that are under
+//! way. Out comes whether, and on which GPUs, a pod fits on a node.
 
-use gpushare_api::names::{
-    COMPUTE_LIMIT_ANNOTATION, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RETRY_ANNOTATION,
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
 };
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
-use kube::{
-    Api, Client,
-    api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
-};
-use serde_json::{Value, json};
 
-use super::claim::{self, Guest};
+use gpushare_api::{
+    GpuNode,
+    names::{MAX_ISOLATED_GPUS_LABEL, WHOLE_RESOURCE},
+    plan::Plan,
+};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use kube::ResourceExt;
+
+use super::{
+    fit_error::FitError,
+    gpu_capacity::FitInput,
+    node_capacity::{Fit, NodeCapacity},
+    node_info::{GpuInventory, NodeAllocatable, NodeInfo},
+    pod_info::{PodInfo, Stage},
+    request::GpuRequest,
+};
 use crate::watch::Key;
 
-fn pods(client: &Client, key: &Key) -> Api<Pod> {
-    Api::namespaced(client.clone(), &key.namespace)
+#[derive(clap::Args, Clone, Debug)]
+#[group(skip)]
+pub struct Settings {
+    /// The resource under which whole GPUs are offered.
+    #[arg(long, default_value = WHOLE_RESOURCE)]
+    pub whole_gpu_resource: String,
+    /// The most GPUs that a namespace's shares may occupy with isolation, unless its label says otherwise. Left out: any.
+    #[arg(long)]
+    pub max_isolated_gpus: Option<u32>,
 }
 
-/// Whether the object was no longer the one that the request was made for. Nothing was written then.
-pub fn is_outdated(error: &kube::Error) -> bool {
-    matches!(error, kube::Error::Api(status) if matches!(status.code, 404 | 409))
-}
-
-/// Goes through the status, which every scheduler may write: the right to patch pods would let it change their images.
-async fn patch(client: &Client, key: &Key, metadata: Value) -> kube::Result<u64> {
-    let patch = Patch::Merge(json!({"metadata": metadata}));
-    pods(client, key).patch_status(&key.name, &PatchParams::default(), &patch).await.map(|pod| claim::version(&pod))
-}
-
-/// Gives the pod a new version, if it is at `version` or none is given. That makes the scheduler look at it again,
-/// and voids any binding that is on its way.
-pub async fn touch(client: &Client, key: &Key, version: Option<u64>) -> kube::Result<u64> {
-    let mut metadata = json!({"annotations": {RETRY_ANNOTATION: Timestamp::now().to_string()}});
-    if let Some(version) = version {
-        metadata["resourceVersion"] = version.to_string().into();
+impl Default for Settings {
+    fn default() -> Self {
+        Self { whole_gpu_resource: WHOLE_RESOURCE.into(), max_isolated_gpus: None }
     }
-    patch(client, key, metadata).await
 }
 
-pub async fn nominate(client: &Client, guest: &Guest, node: &str) -> kube::Result<u64> {
-    let annotations = json!({NOMINATED_NODE_ANNOTATION: node});
-    patch(client, &guest.key, json!({"resourceVersion": guest.version.to_string(), "annotations": annotations})).await
+#[derive(Debug, Default)]
+pub struct ClusterState {
+    settings: Settings,
+    pods: HashMap<Key, Arc<PodInfo>>,
+    node_infos: HashMap<String, NodeInfo>,
+    isolation_limits: HashMap<String, u32>,
+    counts: ClusterCounts,
+    revision: u64,
+    /// The name of each node, by the [`NodeInfo::revision`] at which it last changed.
+    edited: BTreeMap<u64, String>,
 }
 
-/// The API server refuses it if a disruption budget does.
-pub async fn evict(client: &Client, victim: &Guest, dry_run: bool) -> kube::Result<()> {
-    let preconditions = Some(Preconditions { uid: Some(victim.uid.clone()), resource_version: None });
-    let params = EvictParams {
-        delete_options: Some(DeleteParams { preconditions, ..DeleteParams::default() }),
-        post_options: PostParams { dry_run, field_manager: None },
-    };
-    pods(client, &victim.key).evict(&victim.key.name, &params).await.map(drop)
+/// The counts that span nodes.
+#[derive(Debug, Default)]
+struct ClusterCounts {
+    /// For each share with `placement: SameGpu`, the number of its pods on each GPU.
+    pinned_gpus: HashMap<Arc<str>, BTreeMap<Arc<str>, u32>>,
+    /// For each namespace, the number of GPUs that its isolated shares occupy.
+    isolated: HashMap<String, u32>,
 }
 
-/// Sets the node, the plan and the compute limit in one write, if the pod is still at the version that the ledger knows.
-pub async fn bind(client: &Client, guest: &Guest, compute_limit: Option<u32>) -> kube::Result<()> {
-    let Guest { key, uid, version, node, plan, .. } = guest;
-    let mut metadata = json!({"name": key.name, "uid": uid, "resourceVersion": version.to_string()});
-    if !plan.is_empty() {
-        metadata["annotations"] = json!({PLANNED_GPU_ANNOTATION: plan.join(",")});
+impl ClusterCounts {
+    /// Adds a node's pods to the counts (`step` is 1), or takes them out (-1).
+    fn count(&mut self, capacity: &NodeCapacity, step: i32) {
+        for gpu in &capacity.gpus {
+            let pods = || {
+                gpu.assignments.iter().filter(|assignment| assignment.gib.is_some()).map(|assignment| &assignment.pod)
+            };
+            if let Some(owner) = pods().find(|pod| pod.request.isolated) {
+                let count = self.isolated.entry(owner.request.namespace.clone()).or_default();
+                *count = count.saturating_add_signed(step);
+                if *count == 0 {
+                    self.isolated.remove(&owner.request.namespace);
+                }
+            }
+            for share in
+                pods().filter(|g| g.request.same_gpu && !g.terminating).filter_map(|g| g.request.share.as_ref())
+            {
+                let gpus = self.pinned_gpus.entry(share.clone()).or_default();
+                let count = gpus.entry(gpu.uuid.clone()).or_default();
+                *count = count.saturating_add_signed(step);
+                gpus.retain(|_, count| *count > 0);
+                if gpus.is_empty() {
+                    self.pinned_gpus.remove(share);
+                }
+            }
+        }
     }
-    if let Some(percent) = compute_limit {
-        metadata["annotations"][COMPUTE_LIMIT_ANNOTATION] = percent.to_string().into();
+}
+
+/// Changes from the watches. `None` stands for an object that is gone.
+impl ClusterState {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
     }
-    let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"name": node}});
-    pods(client, key)
-        .create_subresource::<_, Value>("binding", &key.name, &PostParams::default(), &binding)
-        .await
-        .map(drop)
+
+    pub fn set_node(&mut self, name: &str, node: Option<&Node>) {
+        let allocatable =
+            node.map(|node| NodeAllocatable::of(node, &self.settings.whole_gpu_resource)).unwrap_or_default();
+        if self.node_infos.get(name).map_or(&NodeAllocatable::default(), |node_info| &node_info.allocatable)
+            != &allocatable
+        {
+            self.edit(name, |node_info| node_info.allocatable = allocatable);
+        }
+    }
+
+    pub fn set_gpu_node(&mut self, name: &str, node: Option<&GpuNode>) {
+        let inventory = node.map(GpuInventory::of).unwrap_or_default();
+        if self.node_infos.get(name).is_none_or(|node_info| node_info.inventory != inventory) {
+            self.edit(name, |node_info| node_info.inventory = inventory);
+        }
+    }
+
+    /// A limit that is not a whole number counts as 0, since whoever set the label meant to limit isolation.
+    pub fn set_namespace(&mut self, name: &str, namespace: Option<&Namespace>) {
+        match namespace.and_then(|namespace| namespace.labels().get(MAX_ISOLATED_GPUS_LABEL)) {
+            Some(limit) => self.isolation_limits.insert(name.into(), limit.parse().unwrap_or(0)),
+            None => self.isolation_limits.remove(name),
+        };
+        self.revision += 1;
+    }
+
+    pub fn set_pod(&mut self, key: &Key, pod: Option<&Pod>) {
+        let mut info = pod.and_then(|pod| PodInfo::of(pod, &self.settings.whole_gpu_resource));
+        if let (Some(new), Some(old)) = (&mut info, self.pods.get(key))
+            && (&new.uid, new.stage) == (&old.uid, Stage::Pending)
+        {
+            new.nomination_expired = old.nomination_expired && new.nominated == old.nominated;
+            // A reservation survives a change to the pod. A Binding in flight does not: it names the pod's resource
+            // version, so it will fail.
+            if old.stage == Stage::Reserved || (old.stage, old.version) == (Stage::Sent, new.version) {
+                (new.stage, new.node, new.plan) = (old.stage, old.node.clone(), old.plan.clone());
+            }
+        }
+        self.put(key, info);
+    }
+
+    fn put(&mut self, key: &Key, pod: Option<PodInfo>) {
+        if self.pods.get(key).map(Arc::as_ref) == pod.as_ref() {
+            return;
+        }
+        let pod = pod.map(Arc::new);
+        let old = match &pod {
+            Some(pod) => self.pods.insert(key.clone(), pod.clone()),
+            None => self.pods.remove(key),
+        };
+        let node = pod.as_ref().and_then(|pod| pod.reserved_node());
+        if let Some(former) = old.as_ref().and_then(|old| old.reserved_node()).filter(|former| Some(*former) != node) {
+            self.edit(former, |node_info| drop(node_info.pods.remove(key)));
+        }
+        if let (Some(node), Some(pod)) = (node, &pod) {
+            self.edit(node, |node_info| drop(node_info.pods.insert(key.clone(), pod.clone())));
+        }
+    }
+
+    fn edit(&mut self, node: &str, change: impl FnOnce(&mut NodeInfo)) {
+        let node_info = self.node_infos.entry(node.into()).or_default();
+        self.counts.count(&node_info.capacity, -1);
+        change(node_info);
+        node_info.recompute();
+        self.counts.count(&node_info.capacity, 1);
+        self.revision += 1;
+        self.edited.remove(&std::mem::replace(&mut node_info.revision, self.revision));
+        if node_info.is_empty() {
+            self.node_infos.remove(node);
+        } else {
+            self.edited.insert(self.revision, node.into());
+        }
+    }
+}
+
+/// Queries.
+impl ClusterState {
+    /// A number that grows whenever capacity may have changed.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn edited_after(&self, revision: u64) -> impl Iterator<Item = &String> {
+        self.edited.range(revision + 1..).map(|(_, node)| node)
+    }
+
+    pub fn request_of(&self, pod: &Pod) -> GpuRequest {
+        GpuRequest::of(pod, &self.settings.whole_gpu_resource)
+    }
+
+    pub fn pod(&self, key: &Key) -> Option<&Arc<PodInfo>> {
+        self.pods.get(key)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Arc<PodInfo>> {
+        self.pods.values()
+    }
+
+    pub fn node_info(&self, node: &str) -> Option<&NodeInfo> {
+        self.node_infos.get(node)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &String> {
+        self.node_infos.keys()
+    }
+
+    pub fn nominated_pods(&self) -> impl Iterator<Item = &Arc<PodInfo>> {
+        self.node_infos.values().flat_map(|node_info| &node_info.nominated_pods)
+    }
+
+    pub fn fit_input<'a>(&'a self, request: &'a GpuRequest) -> FitInput<'a> {
+        let limit = self.isolation_limits.get(&request.namespace).copied().or(self.settings.max_isolated_gpus);
+        let isolated = self.counts.isolated.get(&request.namespace).copied().unwrap_or(0);
+        FitInput {
+            request,
+            pinned_gpus: request
+                .share
+                .as_ref()
+                .filter(|_| request.same_gpu)
+                .and_then(|share| self.counts.pinned_gpus.get(share)),
+            may_isolate: limit.is_none_or(|limit| isolated < limit),
+            may_take_over: limit.is_none_or(|limit| isolated <= limit),
+        }
+    }
+
+    /// The node's capacity as this pod sees it: less what is reserved for other nominated pods of the same or a higher
+    /// priority.
+    pub fn capacity_for<'a>(&self, node_info: &'a NodeInfo, key: &Key, request: &GpuRequest) -> Cow<'a, NodeCapacity> {
+        let mut capacity = Cow::Borrowed(&node_info.capacity);
+        for nominated_pod in
+            node_info.nominated_pods.iter().take_while(|n| n.key != *key && n.request.priority >= request.priority)
+        {
+            let input = self.fit_input(&nominated_pod.request);
+            if let Ok(fit) = capacity.fit(input).or_else(|_| capacity.without(|pod| pod.terminating).fit(input)) {
+                capacity.to_mut().assign(nominated_pod, &fit);
+            }
+        }
+        capacity
+    }
+
+    /// The pod's [`PodInfo::reserved_node`], and how it fits there.
+    pub fn fit_on_reserved_node(&self, key: &Key, input: FitInput) -> Option<(&str, Result<Fit, FitError>)> {
+        let node = self.pods.get(key)?.reserved_node()?;
+        Some((node, self.fit(key, input, node)))
+    }
+
+    /// The GPUs that the pod would get on the node. There are none if another device plugin serves its request there.
+    pub fn fit(&self, key: &Key, input: FitInput, node: &str) -> Result<Fit, FitError> {
+        let node_info = self.node_infos.get(node);
+        let renamed = self.settings.whole_gpu_resource != WHOLE_RESOURCE;
+        // A node whose label gpushare.dev/enabled was removed still counts as ours until its GpuNode is gone.
+        let foreign = || renamed && node_info.is_none_or(|node_info| node_info.capacity.gpus.is_empty());
+        if input.request.gib == 0 && input.request.sidecars == 0 && (input.request.whole == 0 || foreign()) {
+            return Ok(Fit { rank: (usize::MAX, 0, false, 0), ..Fit::default() });
+        }
+        let node_info = node_info.ok_or(FitError::NotEnabled)?;
+        let capacity = self.capacity_for(node_info, key, input.request);
+        capacity.fit(input).map_err(|error| {
+            let nominated = node_info.nominated_pods.iter().any(|nominated_pod| nominated_pod.key == *key);
+            if nominated && capacity.without(|pod| pod.terminating).fit(input).is_ok() {
+                FitError::Preempting
+            } else {
+                error
+            }
+        })
+    }
+}
+
+/// The steps of a bind: [`Self::reserve`], wait for [`Self::may_bind`], [`Self::mark_sent`]. [`Self::release`] undoes
+/// them.
+impl ClusterState {
+    /// Chooses the pod's GPUs on the node and reserves them, in place of any earlier reservation. `None`: there is no
+    /// such unbound pod.
+    pub fn reserve(&mut self, key: &Key, node: &str) -> Option<Result<(), FitError>> {
+        self.release(key);
+        let pod = self.pods.get(key).filter(|pod| pod.stage == Stage::Pending)?.clone();
+        Some(self.fit(key, self.fit_input(&pod.request), node).map(|fit| {
+            let plan = self.node_infos.get(node).map(|node_info| node_info.capacity.plan(&fit)).unwrap_or_default();
+            self.put(key, Some(PodInfo { stage: Stage::Reserved, node: Some(node.into()), plan, ..(*pod).clone() }));
+        }))
+    }
+
+    /// Whether the reserved pod may be bound now, by [`NodeInfo::may_bind`].
+    pub fn may_bind(&self, key: &Key) -> bool {
+        let reserved = self.pods.get(key).filter(|pod| pod.stage == Stage::Reserved && !pod.plan.is_empty());
+        reserved
+            .is_none_or(|pod| pod.reserved_node().and_then(|node| self.node_info(node)).is_none_or(|b| b.may_bind(pod)))
+    }
+
+    /// Counts the reserved pod as bound, and returns it with the node and plan for its Binding.
+    pub fn mark_sent(&mut self, key: &Key) -> Option<Arc<PodInfo>> {
+        self.update_pod(key, |pod| {
+            (pod.stage == Stage::Reserved).then(|| PodInfo { stage: Stage::Sent, ..pod.clone() })
+        })
+    }
+
+    /// The compute limit for the pod's planned GPU, if the pod's limit depends on its GPU.
+    pub fn compute_limit(&self, pod: &PodInfo) -> Option<u32> {
+        let chip = self.node_info(pod.node.as_ref()?)?.chip(pod.plan.shared.as_ref()?)?;
+        Some(chip.limit_for(pod.requested_compute_limit?))
+    }
+
+    pub fn release(&mut self, key: &Key) {
+        self.update_pod(key, |pod| {
+            let unbound = matches!(pod.stage, Stage::Reserved | Stage::Sent);
+            unbound.then(|| PodInfo { stage: Stage::Pending, node: None, plan: Plan::default(), ..pod.clone() })
+        });
+    }
+
+    /// Stops or resumes reserving capacity for a nominated pod.
+    pub fn set_nomination_expired(&mut self, key: &Key, nomination_expired: bool) {
+        self.update_pod(key, |pod| Some(PodInfo { nomination_expired, ..pod.clone() }));
+    }
+
+    fn update_pod(&mut self, key: &Key, change: impl FnOnce(&PodInfo) -> Option<PodInfo>) -> Option<Arc<PodInfo>> {
+        let pod = change(self.pods.get(key)?)?;
+        self.put(key, Some(pod));
+        self.pods.get(key).cloned()
+    }
 }

@@ -1,24 +1,35 @@
-//! `gpushare-operator placement`: the extender that gives the stock kube-scheduler its knowledge of single GPUs.
+//! `gpushare-operator placement`: an extender that tells a stock kube-scheduler about single GPUs.
 //!
-//! The decisions do no I/O. A pod's [`claim`] meets a node's [`room`], which its [`book`] in the [`ledger`] works out;
-//! [`verbs`] answers the scheduler from that, [`waiting`] follows up on each [`refusal`], and [`preemption`] picks
-//! victims. Around them, `desk` feeds the ledger, `server` takes requests, and `bind`, `turn` and `attend` write.
+//! In come the scheduler's HTTP requests, and watches on pods, Nodes, GpuNodes, Namespaces and disruption budgets. Out
+//! go the answers, and a Binding that gives each pod its node and its GPUs. In the order that a pod meets them:
+//!
+//! 1. [`cache`] feeds the watches into the [`cluster`] state: a [`pod_info`] for each GPU pod, with its [`request`],
+//!    and a [`node_info`] for each node.
+//! 2. `server` takes *filter* and *prioritize*, and [`extender`] answers them. [`node_capacity`] and [`gpu_capacity`]
+//!    decide where a pod fits, and [`fit_error`] says why it does not.
+//! 3. A pod that fits nowhere enters the [`queue`]. `requeue` makes the scheduler retry it once there is room, or
+//!    evicts the victims that [`preemption`] chooses.
+//! 4. [`bind`] reserves the GPUs and writes the Binding, in the order that `bind_lease` sets among replicas.
+//!
+//! Only `cache`, `server`, `requeue` and [`api_server`] touch the network.
 
-mod attend;
-mod bind;
-pub mod book;
-pub mod claim;
-mod cluster;
-mod desk;
-pub mod ledger;
+pub mod api_server;
+pub mod bind;
+mod bind_lease;
+pub mod cache;
+pub mod cluster;
+pub mod extender;
+pub mod fit_error;
+pub mod gpu_capacity;
 mod metrics;
+pub mod node_capacity;
+pub mod node_info;
+pub mod pod_info;
 pub mod preemption;
-pub mod refusal;
-pub mod room;
+pub mod queue;
+pub mod request;
+mod requeue;
 mod server;
-mod turn;
-pub mod verbs;
-pub mod waiting;
 
 use std::{net::Ipv4Addr, sync::Arc};
 
@@ -27,7 +38,7 @@ use kube::{Client, Config};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 
-use self::{bind::Binder, desk::Desk, ledger::Ledger, metrics::Metrics};
+use self::{api_server::ApiServer, bind::Binder, cache::Cache, cluster::ClusterState, metrics::Metrics};
 use crate::process;
 
 #[derive(clap::Args)]
@@ -39,29 +50,29 @@ pub struct Options {
     #[arg(long, default_value_t = 8080)]
     metrics_port: u16,
     #[command(flatten)]
-    settings: ledger::Settings,
+    settings: cluster::Settings,
 }
 
-/// It stops at once when asked to: no step leaves anything that the next process must repair.
+/// It needs no graceful shutdown: no step leaves anything that the next process must repair.
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    // Every write here is decided anew after a failure, and an eviction that a budget refuses must not be repeated.
+    // The client must not retry. A failed write is decided again, and an eviction that a budget refused stays refused.
     let mut config = Config::infer().await.context("find the API server")?;
     config.default_retry = false;
     let client = Client::try_from(config).context("set up the client for the API server")?;
+    let api = ApiServer::new(client.clone());
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port)).await;
     let listener = listener.with_context(|| format!("listen on port {}", options.port))?;
-    let desk = Arc::new(Desk::new(Ledger::new(options.settings)));
+    let cache = Arc::new(Cache::new(ClusterState::new(options.settings)));
     let mut registry = Registry::with_prefix("gpushare_placement");
     let metrics = Metrics::register(&mut registry);
-    let routes =
-        server::routes(desk.clone(), Binder::new(client.clone(), desk.clone()), metrics.clone(), &mut registry);
+    let routes = server::routes(cache.clone(), Binder::new(api.clone(), cache.clone()), metrics.clone(), &mut registry);
     let is_ready = {
-        let desk = desk.clone();
-        move || desk.read().is_synced()
+        let cache = cache.clone();
+        move || cache.read().is_synced()
     };
     tokio::select! {
-        () = desk.follow(&client) => anyhow::bail!("the watches ended"),
-        () = attend::attend(&client, &desk, &metrics) => anyhow::bail!("attending to waiting pods ended"),
+        () = cache.follow(&client) => anyhow::bail!("the watches stopped"),
+        () = requeue::run(&api, &cache, &metrics) => anyhow::bail!("requeueing stopped"),
         result = axum::serve(listener, routes) => result.context("serve the scheduler"),
         result = crate::metrics::serve(options.metrics_port, registry, is_ready) => result,
         result = process::stop_requested() => result,

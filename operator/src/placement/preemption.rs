@@ -1,4 +1,5 @@
-//! Which pods must end for one of higher priority: only those whose end makes room on the GPU that it will get.
+//! Chooses the pods to evict for one of higher priority. Only pods whose eviction makes room on the GPU that it will
+//! get are chosen, and disruption budgets are respected.
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
@@ -6,15 +7,16 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::core::{Selector, SelectorExt};
 
 use super::{
-    claim::{Guest, Stage},
-    ledger::Ledger,
-    room::{Card, Room, Wish},
+    cluster::ClusterState,
+    gpu_capacity::{FitInput, GpuCapacity},
+    node_capacity::NodeCapacity,
+    pod_info::{PodInfo, Stage},
 };
 use crate::watch::Key;
 
-pub type Victims = Vec<Arc<Guest>>;
+pub type Victims = Vec<Arc<PodInfo>>;
 
-/// The disruption budgets, by namespace and name: whom each covers, and how many of them may end now.
+/// The disruption budgets, by namespace and name: each one's selector, and how many evictions it allows now.
 #[derive(Debug, Default)]
 pub struct Budgets(HashMap<String, HashMap<String, (Selector, i32)>>);
 
@@ -36,95 +38,102 @@ impl Budgets {
         }
     }
 
-    fn covering<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = &'a (Selector, i32)> {
-        let budgets = self.0.get(&guest.key.namespace).into_iter().flat_map(HashMap::values);
-        budgets.filter(|(selector, _)| selector.matches(&guest.labels))
+    fn covering<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = &'a (Selector, i32)> {
+        let budgets = self.0.get(&pod.key.namespace).into_iter().flat_map(HashMap::values);
+        budgets.filter(|(selector, _)| selector.matches(&pod.labels))
     }
 
-    /// Whether `guest` may end as well as `others`. The API server evicts no pod that two budgets cover.
-    fn allow<'a>(&self, guest: &Guest, others: impl Iterator<Item = &'a Arc<Guest>>) -> bool {
-        let mut covering = self.covering(guest);
+    /// Whether `pod` may be evicted in addition to `others`. The API server evicts no pod that two budgets cover.
+    fn allow<'a>(&self, pod: &PodInfo, others: impl Iterator<Item = &'a Arc<PodInfo>>) -> bool {
+        let mut covering = self.covering(pod);
         let Some((selector, allowed)) = covering.next() else { return true };
-        let spent = others.filter(|o| o.key.namespace == guest.key.namespace && selector.matches(&o.labels)).count();
+        let spent = others.filter(|o| o.key.namespace == pod.key.namespace && selector.matches(&o.labels)).count();
         covering.next().is_none() && (spent as i64) < i64::from(*allowed)
     }
 }
 
-/// The lower, the less is lost: the highest priority that ends, then the number of pods, then their GiB.
+/// The lower, the better: the highest priority among the victims, then their number, then their GiB.
 pub fn cost(victims: &Victims) -> (Option<i32>, usize, u64) {
-    let priority = victims.iter().map(|victim| victim.claim.priority).max();
-    (priority, victims.len(), victims.iter().map(|victim| u64::from(victim.claim.gib)).sum())
+    let priority = victims.iter().map(|victim| victim.request.priority).max();
+    (priority, victims.len(), victims.iter().map(|victim| u64::from(victim.request.gib)).sum())
 }
 
-/// The pods to end on the node, beyond those with the UIDs in `doomed` and those of lower priority that are leaving
-/// anyway. There may be none. `None`: no preemption makes room there.
+/// The pods to evict on the node, beyond the scheduler's own victims (given by UID) and the pods of lower priority that
+/// are already terminating. The list may be empty. `None`: no preemption makes room there.
 pub fn victims(
-    ledger: &Ledger,
+    cluster: &ClusterState,
     budgets: &Budgets,
     key: &Key,
-    wish: Wish,
+    input: FitInput,
     node: &str,
-    doomed: &[&str],
+    scheduler_victims: &[&str],
 ) -> Option<Victims> {
-    let (book, claim) = (ledger.book(node)?, wish.claim);
-    let outranked = |guest: &Guest| guest.stage >= Stage::Unallocated && guest.claim.priority < claim.priority;
-    if doomed.is_empty() && !book.room.guests().any(|guest| outranked(guest)) {
+    let (node_info, request) = (cluster.node_info(node)?, input.request);
+    let has_lower_priority = |pod: &PodInfo| pod.stage >= Stage::Unallocated && pod.request.priority < request.priority;
+    if scheduler_victims.is_empty() && !node_info.capacity.pods().any(|pod| has_lower_priority(pod)) {
         return None;
     }
-    let ending = |guest: &Guest| (guest.leaving && outranked(guest)) || doomed.contains(&guest.uid.as_str());
+    let removed =
+        |pod: &PodInfo| (pod.terminating && has_lower_priority(pod)) || scheduler_victims.contains(&pod.uid.as_str());
     let mut search = Search {
-        room: ledger.room_for(book, key, claim).without(ending),
+        capacity: cluster.capacity_for(node_info, key, request).without(removed),
         budgets,
-        outranked: &outranked,
-        doomed: book.guests.values().filter(|g| !g.leaving && doomed.contains(&g.uid.as_str())).cloned().collect(),
+        has_lower_priority: &has_lower_priority,
+        scheduler_victims: node_info
+            .pods
+            .values()
+            .filter(|g| !g.terminating && scheduler_victims.contains(&g.uid.as_str()))
+            .cloned()
+            .collect(),
         victims: Vec::new(),
         taken: Vec::new(),
     };
-    for _ in 0..claim.whole {
-        search.clear_one(|card| card.takes_whole(claim))?;
+    for _ in 0..request.whole {
+        search.free_one_gpu(|gpu| gpu.takes_whole(request))?;
     }
-    if claim.gib > 0 {
-        search.clear_one(|card| card.takes_share(wish).is_ok())?;
+    if request.gib > 0 {
+        search.free_one_gpu(|gpu| gpu.takes_share(input).is_ok())?;
     }
-    search.room.fit(wish).is_ok().then_some(search.victims)
+    search.capacity.fit(input).is_ok().then_some(search.victims)
 }
 
 struct Search<'a> {
-    room: Room,
+    capacity: NodeCapacity,
     budgets: &'a Budgets,
-    outranked: &'a dyn Fn(&Guest) -> bool,
-    /// The scheduler's own victims, which spend disruption budgets as ours do.
-    doomed: Victims,
+    has_lower_priority: &'a dyn Fn(&PodInfo) -> bool,
+    /// They use up disruption budgets as our victims do.
+    scheduler_victims: Victims,
     victims: Victims,
-    /// The cards that the pod already counts on.
+    /// The GPUs already chosen for the pod.
     taken: Vec<usize>,
 }
 
 impl Search<'_> {
-    /// Makes one more card serve, at the least cost.
-    fn clear_one(&mut self, serves: impl Fn(&Card) -> bool) -> Option<()> {
-        let cards = self.room.cards.iter().enumerate().filter(|(index, _)| !self.taken.contains(index));
-        let options = cards.filter_map(|(index, card)| Some((index, self.victims_on(card, &serves)?)));
+    /// Chooses victims, at the least cost, so that `is_enough` is true of one more GPU.
+    fn free_one_gpu(&mut self, is_enough: impl Fn(&GpuCapacity) -> bool) -> Option<()> {
+        let gpus = self.capacity.gpus.iter().enumerate().filter(|(index, _)| !self.taken.contains(index));
+        let options = gpus.filter_map(|(index, gpu)| Some((index, self.victims_on(gpu, &is_enough)?)));
         let (index, victims) = options.min_by_key(|(_, victims)| cost(victims))?;
-        self.room = self.room.without(|guest| among(&victims, guest));
+        self.capacity = self.capacity.without(|pod| among(&victims, pod));
         self.victims.extend(victims);
         self.taken.push(index);
         Some(())
     }
 
-    /// Takes all that may end, then spares each that can be: the highest priority first, and then the smallest.
-    fn victims_on(&self, card: &Card, serves: impl Fn(&Card) -> bool) -> Option<Victims> {
+    /// Starts from every pod that may be evicted, then spares each that is not needed: the highest priority first, and
+    /// then the smallest.
+    fn victims_on(&self, gpu: &GpuCapacity, is_enough: impl Fn(&GpuCapacity) -> bool) -> Option<Victims> {
         let mut candidates: Vec<_> =
-            card.seats.iter().map(|seat| &seat.guest).filter(|g| (self.outranked)(g)).collect();
-        candidates.sort_by_key(|guest| (guest.claim.priority, Reverse(guest.claim.gib), &guest.key));
-        candidates.dedup_by_key(|guest| &guest.key);
+            gpu.assignments.iter().map(|assignment| &assignment.pod).filter(|g| (self.has_lower_priority)(g)).collect();
+        candidates.sort_by_key(|pod| (pod.request.priority, Reverse(pod.request.gib), &pod.key));
+        candidates.dedup_by_key(|pod| &pod.key);
         let mut victims = Victims::new();
-        for guest in candidates {
-            if self.budgets.allow(guest, self.doomed.iter().chain(&self.victims).chain(&victims)) {
-                victims.push(guest.clone());
+        for pod in candidates {
+            if self.budgets.allow(pod, self.scheduler_victims.iter().chain(&self.victims).chain(&victims)) {
+                victims.push(pod.clone());
             }
         }
-        let enough = |victims: &Victims| serves(&card.without(|guest| among(victims, guest)));
+        let enough = |victims: &Victims| is_enough(&gpu.without(|pod| among(victims, pod)));
         if !enough(&victims) {
             return None;
         }
@@ -138,6 +147,6 @@ impl Search<'_> {
     }
 }
 
-fn among(victims: &Victims, guest: &Guest) -> bool {
-    victims.iter().any(|victim| std::ptr::eq(&**victim, guest))
+fn among(victims: &Victims, pod: &PodInfo) -> bool {
+    victims.iter().any(|victim| std::ptr::eq(&**victim, pod))
 }

@@ -1,4 +1,5 @@
-//! The HTTP side of the extender.
+//! The extender's HTTP routes. Each decodes a request of the scheduler, calls [`extender`] or the [`Binder`], and
+//! counts the result.
 
 use std::{sync::Arc, time::Instant};
 
@@ -10,78 +11,86 @@ use axum::{
 };
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use super::{
-    bind::{self, Binder},
-    desk::{self, Desk},
+    api_server::ApiServer,
+    bind::{BIND_TIMEOUT, BindError, Binder, ExtenderBindingArgs, QUEUE_TIMEOUT},
+    cache::{self, Cache},
+    extender::{
+        self, ExtenderArgs, ExtenderFilterResult, ExtenderPreemptionArgs, ExtenderPreemptionResult, HostPriority,
+    },
     metrics::Metrics,
-    verbs::{self, Candidates, Filtered, Preemption, Question, Score},
 };
-use crate::webhook::limits::{self, Limits};
+use crate::request_limits::{self, RequestLimits};
 
-struct Extender {
-    desk: Arc<Desk>,
-    binder: Binder,
+struct Handlers {
+    cache: Arc<Cache>,
+    binder: Binder<ApiServer>,
     metrics: Metrics,
 }
 
-impl Extender {
-    /// A request that comes while the ledger is being built waits for it, which is sooner than the scheduler's retry.
+impl Handlers {
+    /// A request that arrives before the cache is synced waits for it, which is quicker than the scheduler's retry.
     async fn begin(&self) -> Instant {
         let started = Instant::now();
-        self.desk.until(desk::State::is_synced).await;
+        self.cache.until(cache::CacheState::is_synced).await;
         started
     }
 }
 
-pub fn routes(desk: Arc<Desk>, binder: Binder, metrics: Metrics, registry: &mut Registry) -> Router {
+pub fn routes(cache: Arc<Cache>, binder: Binder<ApiServer>, metrics: Metrics, registry: &mut Registry) -> Router {
     Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
         .route("/preempt", post(preempt))
         .route("/bind", post(bind))
-        .layer(DefaultBodyLimit::max(limits::MAX_BODY_BYTES as usize))
-        .layer(from_fn_with_state(Arc::new(Limits::new(registry)), limits::enforce))
-        .with_state(Arc::new(Extender { desk, binder, metrics }))
+        .layer(DefaultBodyLimit::max(request_limits::MAX_BODY_BYTES as usize))
+        .layer(from_fn_with_state(Arc::new(RequestLimits::new(registry)), request_limits::enforce))
+        .with_state(Arc::new(Handlers { cache, binder, metrics }))
 }
 
-async fn filter(State(extender): State<Arc<Extender>>, Json(question): Json<Question>) -> Json<Filtered> {
-    let started = extender.begin().await;
-    let answer = extender.desk.write(|state| {
-        state.stirred = true;
-        verbs::filter(&state.ledger, &mut state.waiting, question, Instant::now())
+async fn filter(State(handlers): State<Arc<Handlers>>, Json(args): Json<ExtenderArgs>) -> Json<ExtenderFilterResult> {
+    let started = handlers.begin().await;
+    let answer = handlers.cache.write(|state| {
+        state.dirty = true;
+        extender::filter(&state.cluster, &mut state.queue, args, Instant::now())
     });
-    extender.metrics.answered("filter", if answer.node_names.is_empty() { "refused" } else { "ok" }, started);
+    handlers.metrics.answered("filter", if answer.node_names.is_empty() { "refused" } else { "ok" }, started);
     Json(answer)
 }
 
-async fn prioritize(State(extender): State<Arc<Extender>>, Json(question): Json<Question>) -> Json<Vec<Score>> {
-    let started = extender.begin().await;
-    let answer = verbs::prioritize(&extender.desk.read().ledger, question);
-    extender.metrics.answered("prioritize", "ok", started);
+async fn prioritize(State(handlers): State<Arc<Handlers>>, Json(args): Json<ExtenderArgs>) -> Json<Vec<HostPriority>> {
+    let started = handlers.begin().await;
+    let answer = extender::prioritize(&handlers.cache.read().cluster, args);
+    handlers.metrics.answered("prioritize", "ok", started);
     Json(answer)
 }
 
-async fn preempt(State(extender): State<Arc<Extender>>, Json(question): Json<Preemption>) -> Json<Candidates> {
-    let started = extender.begin().await;
-    let answer = extender
-        .desk
-        .write(|state| verbs::preempt(&state.ledger, &mut state.waiting, &state.budgets, question, Instant::now()));
+async fn preempt(
+    State(handlers): State<Arc<Handlers>>,
+    Json(args): Json<ExtenderPreemptionArgs>,
+) -> Json<ExtenderPreemptionResult> {
+    let started = handlers.begin().await;
+    let answer = handlers
+        .cache
+        .write(|state| extender::preempt(&state.cluster, &mut state.queue, &state.budgets, args, Instant::now()));
     let result = if answer.node_name_to_meta_victims.is_empty() { "refused" } else { "ok" };
-    extender.metrics.answered("preempt", result, started);
+    handlers.metrics.answered("preempt", result, started);
     Json(answer)
 }
 
-async fn bind(State(extender): State<Arc<Extender>>, Json(request): Json<bind::Request>) -> Json<Value> {
-    let started = extender.begin().await;
-    let outcome = extender.binder.bind(&request).await;
+async fn bind(State(handlers): State<Arc<Handlers>>, Json(args): Json<ExtenderBindingArgs>) -> Json<Value> {
+    let started = handlers.begin().await;
+    let bind = handlers.binder.bind(&args, sleep(QUEUE_TIMEOUT));
+    let outcome = timeout(BIND_TIMEOUT, bind).await.unwrap_or(Err(BindError::TimedOut));
     let result = match &outcome {
         Ok(()) => "ok",
-        Err(bind::Error::Refused(_) | bind::Error::NotWaiting) => "refused",
-        Err(bind::Error::TimedOut | bind::Error::Api(..)) => "error",
+        Err(BindError::DoesNotFit(_) | BindError::NotPending) => "refused",
+        Err(BindError::TimedOut | BindError::Api(..)) => "error",
     };
-    extender.metrics.answered("bind", result, started);
-    let error = outcome.err().map(|error| error.to_string()).inspect(|error| info!("did not bind {request}: {error}"));
+    handlers.metrics.answered("bind", result, started);
+    let error = outcome.err().map(|error| error.to_string()).inspect(|error| info!("did not bind {args}: {error}"));
     Json(json!({"Error": error.unwrap_or_default()}))
 }

@@ -1,16 +1,19 @@
-//! The HTTPS side of admission: what the API server calls, and how it comes to trust us.
+//! The HTTPS side of admission. In come the API server's AdmissionReviews; out go patches, warnings and refusals.
+//!
+//! `server` accepts TLS connections, and `routes` answers each review by calling [`crate::admission`] with the share
+//! and LimitRanges from `namespace_cache`. `rotation` renews the serving `certificate`, and publishes its CA in the
+//! webhook configurations' `ca_bundle`.
 
-mod bundle;
-mod catalog;
+mod ca_bundle;
 mod certificate;
-pub(crate) mod limits;
-mod review;
+mod namespace_cache;
+mod rotation;
+mod routes;
 mod server;
-mod trust;
 
 pub use self::{
-    catalog::Catalog,
-    review::{Reviewer, routes},
-    server::Server,
-    trust::Trust,
+    namespace_cache::NamespaceCache,
+    rotation::CertificateRotation,
+    routes::{Reviewer, routes},
+    server::TlsServer,
 };

@@ -28,14 +28,14 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than the API server's 90 seconds, so that we never close a connection just as it is reused.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Server {
+pub struct TlsServer {
     pub listener: TcpListener,
     pub certificate: Receiver<Option<Arc<ServerConfig>>>,
     /// Once true, each answer closes its connection, which sends the caller to another replica.
     pub draining: Receiver<bool>,
 }
 
-impl Server {
+impl TlsServer {
     pub async fn serve(self, routes: Router) {
         let draining = self.draining;
         let routes = routes.layer(map_response(move |mut response: Response| {
@@ -55,18 +55,18 @@ impl Server {
                 }
             };
             let (tls, routes) = (self.certificate.borrow().clone(), routes.clone());
-            let (Some(tls), Ok(place)) = (tls, connections.clone().try_acquire_owned()) else { continue };
+            let (Some(tls), Ok(permit)) = (tls, connections.clone().try_acquire_owned()) else { continue };
             tokio::spawn(async move {
-                if let Err(error) = converse(stream, tls, routes).await {
+                if let Err(error) = serve_connection(stream, tls, routes).await {
                     debug!(%error, "a connection broke");
                 }
-                drop(place);
+                drop(permit);
             });
         }
     }
 }
 
-async fn converse(stream: TcpStream, tls: Arc<ServerConfig>, routes: Router) -> anyhow::Result<()> {
+async fn serve_connection(stream: TcpStream, tls: Arc<ServerConfig>, routes: Router) -> anyhow::Result<()> {
     stream.set_nodelay(true)?;
     let stream = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(tls).accept(stream)).await??;
     let mut http = http1::Builder::new();

@@ -5,7 +5,7 @@ mod properties;
 use std::{fs, path::Path};
 
 use gpushare_api::{GpuShareSpec, record::AdmittedShare};
-use gpushare_operator::admission::{Settings, Surroundings, admit};
+use gpushare_operator::admission::{NamespaceObjects, Settings, admit};
 use k8s_openapi::api::core::v1::{LimitRangeItem, Pod};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -27,14 +27,14 @@ fn from<T: serde::de::DeserializeOwned>(value: Value) -> T {
 }
 
 /// A namespace with the share `s`.
-fn surroundings(share: Option<GpuShareSpec>, limits: Vec<LimitRangeItem>) -> Surroundings {
-    Surroundings { share: share.map(|spec| AdmittedShare { name: "s".into(), spec }), limits }
+fn objects(share: Option<GpuShareSpec>, limits: Vec<LimitRangeItem>) -> NamespaceObjects {
+    NamespaceObjects { share: share.map(|spec| AdmittedShare { name: "s".into(), spec }), limits }
 }
 
 /// A pod with this one container after its admission to the share, and the warnings.
 fn admitted_to(share: &Value, container: Value) -> (Value, Vec<String>) {
     let mut pod = json!({"metadata": {"labels": {"gpushare.dev/share": "s"}}, "spec": {"containers": [container]}});
-    let admitted = admit(&from(pod.clone()), &surroundings(Some(from(share.clone())), vec![]), &settings()).unwrap();
+    let admitted = admit(&from(pod.clone()), &objects(Some(from(share.clone())), vec![]), &settings()).unwrap();
     json_patch::patch(&mut pod, &admitted.patch).unwrap();
     (pod, admitted.warnings)
 }
@@ -59,7 +59,7 @@ fn each_fixture_gets_its_patch() {
     assert!(!files.is_empty());
     for path in files.into_iter().map(|file| file.unwrap().path()) {
         let fixture: Fixture = serde_saphyr::from_str(&fs::read_to_string(&path).unwrap()).unwrap();
-        let admitted = admit(&fixture.pod, &surroundings(fixture.share, fixture.limits), &settings()).unwrap();
+        let admitted = admit(&fixture.pod, &objects(fixture.share, fixture.limits), &settings()).unwrap();
         let operations: Vec<Value> = from(json!(admitted.patch));
         for (found, (op, pointer, value)) in operations.iter().zip(&fixture.patch) {
             let value = if value == "..." { &found["value"] } else { value };
@@ -77,7 +77,7 @@ fn the_sidecar_has_a_cpu_limit_only_where_a_quota_or_a_range_could_demand_one() 
         let pod =
             from(json!({"metadata": {"labels": {"gpushare.dev/share": "s"}}, "spec": {"containers": containers}}));
         let share = from(json!({"memory": "2Gi", "containers": ["a"]}));
-        let patch = json!(admit(&pod, &surroundings(Some(share), from(ranges)), &settings()).unwrap().patch);
+        let patch = json!(admit(&pod, &objects(Some(share), from(ranges)), &settings()).unwrap().patch);
         let added = patch.as_array().unwrap().iter().find(|edit| edit["path"] == "/spec/initContainers").unwrap();
         added["value"][0]["resources"]["limits"]["cpu"].clone()
     };
@@ -126,7 +126,7 @@ fn a_compute_limit_that_depends_on_the_gpu_starts_safe_and_can_be_replaced_at_bi
 
     let mut copy = pod.clone();
     copy["metadata"]["annotations"][annotation] = "43".into();
-    let again = admit(&from(copy.clone()), &surroundings(Some(from(share.clone())), vec![]), &settings()).unwrap();
+    let again = admit(&from(copy.clone()), &objects(Some(from(share.clone())), vec![]), &settings()).unwrap();
     json_patch::patch(&mut copy, &again.patch).unwrap();
     assert_eq!((copy, again.warnings.len()), (pod, 0));
 
@@ -140,6 +140,6 @@ fn a_compute_limit_that_depends_on_the_gpu_starts_safe_and_can_be_replaced_at_bi
 #[test]
 fn a_refusal_quotes_the_pods_text_so_that_it_cannot_drive_a_terminal() {
     let pod = from(json!({"metadata": {"labels": {"gpushare.dev/share": "a\u{1b}[2J\nb"}}}));
-    let message = admit(&pod, &Surroundings::default(), &settings()).unwrap_err().to_string();
+    let message = admit(&pod, &NamespaceObjects::default(), &settings()).unwrap_err().to_string();
     assert!(message.contains(r#""a\u{1b}[2J\nb""#), "{message}");
 }

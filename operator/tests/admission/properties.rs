@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::{Value, json};
 
-use crate::{from, settings, surroundings};
+use crate::{from, objects, settings};
 
 /// One choice or none from each list, merged.
 fn merged(lists: Vec<Value>) -> impl Strategy<Value = Value> {
@@ -71,7 +71,7 @@ fn share() -> impl Strategy<Value = GpuShareSpec> {
 
 /// The pod as the API server would hold it afterwards, unless it is refused.
 fn admitted(pod: &Value, share: &GpuShareSpec) -> Option<Value> {
-    let outcome = admit(&from(pod.clone()), &surroundings(Some(share.clone()), Vec::new()), &settings()).ok()?;
+    let outcome = admit(&from(pod.clone()), &objects(Some(share.clone()), Vec::new()), &settings()).ok()?;
     let mut pod = pod.clone();
     json_patch::patch(&mut pod, &outcome.patch).unwrap();
     Some(pod)

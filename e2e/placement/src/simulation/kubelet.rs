@@ -1,4 +1,5 @@
-//! A kubelet with the real allocator as its plugin. It holds the truth, and checks every promise against it.
+//! A simulated kubelet with the real allocator as its device plugin. It knows the true allocations, and checks the
+//! invariants against them.
 
 use anyhow::{Context, Result, ensure};
 use gpushare_api::{
@@ -8,7 +9,7 @@ use gpushare_api::{
     pod,
 };
 use gpushare_device_plugin::allocation::choose::{self, Card, Cards};
-use gpushare_operator::placement::claim::Claim;
+use gpushare_operator::placement::request::GpuRequest;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
@@ -18,21 +19,21 @@ use crate::objects;
 /// Few, so that they run out before the memory does.
 const CONTEXTS: u32 = 6;
 
-pub struct Held {
+pub struct Allocation {
     pub uid: String,
     pub gpu: String,
     /// None: all of it.
     pub gib: Option<u32>,
-    pub claim: Claim,
-    /// Its pod was deleted before it got this, so no promise is about it.
-    pub is_ghost: bool,
+    pub request: GpuRequest,
+    /// Its pod was deleted before the kubelet admitted it, so the invariants about pods do not apply.
+    pub was_deleted: bool,
 }
 
 pub struct Kubelet {
     pub name: String,
     pub node: Node,
     gpu_node: GpuNode,
-    pub held: Vec<Held>,
+    pub allocations: Vec<Allocation>,
     /// The names and UIDs of the admitted pods whose status has yet to say so.
     pub unreported: Vec<(String, String)>,
 }
@@ -41,7 +42,7 @@ impl Kubelet {
     pub fn new(name: &str, gpus: &[(&str, u32)]) -> Self {
         let (node, mut gpu_node) = objects::node(name, gpus);
         objects::gpus(&mut gpu_node).iter_mut().for_each(|gpu| gpu.max_contexts = CONTEXTS);
-        Self { name: name.into(), node, gpu_node, held: Vec::new(), unreported: Vec::new() }
+        Self { name: name.into(), node, gpu_node, allocations: Vec::new(), unreported: Vec::new() }
     }
 
     pub fn gpus(&self) -> &[Gpu] {
@@ -52,14 +53,15 @@ impl Kubelet {
         objects::gpus(&mut self.gpu_node)[index].health = health;
     }
 
-    pub fn on<'a>(&'a self, gpu: &'a Gpu) -> impl Iterator<Item = &'a Held> {
-        self.held.iter().filter(|held| held.gpu == gpu.uuid)
+    pub fn on<'a>(&'a self, gpu: &'a Gpu) -> impl Iterator<Item = &'a Allocation> {
+        self.allocations.iter().filter(|held| held.gpu == gpu.uuid)
     }
 
     pub fn report(&self) -> GpuNode {
         let mut report = self.gpu_node.clone();
         for gpu in objects::gpus(&mut report) {
-            let tenant = |held: &Held| Tenant { pod_uid: held.uid.clone(), limit_gib: held.gib, ..Tenant::default() };
+            let tenant =
+                |held: &Allocation| Tenant { pod_uid: held.uid.clone(), limit_gib: held.gib, ..Tenant::default() };
             gpu.tenants = self.on(gpu).map(tenant).collect();
         }
         report
@@ -80,8 +82,8 @@ impl Kubelet {
 
     /// As the real one, it tells the allocator one container's amount at a time, and nothing of the pod.
     pub fn admit(&mut self, pod: &Pod, store: &Store) -> Result<()> {
-        let (uid, claim, live) = (uid_of(pod), Claim::of(pod, WHOLE_RESOURCE), store.on(&self.name));
-        let is_ghost = !live.iter().any(|other| uid_of(other) == uid);
+        let (uid, request, live) = (uid_of(pod), GpuRequest::of(pod, WHOLE_RESOURCE), store.on(&self.name));
+        let was_deleted = !live.iter().any(|other| uid_of(other) == uid);
         for container in pod::containers(pod) {
             let (gib, count) = (pod::amount(container, MEMORY_RESOURCE), pod::amount(container, WHOLE_RESOURCE));
             let cards = self.cards(count > 0);
@@ -89,16 +91,22 @@ impl Kubelet {
                 0 => choose::shared(&cards, live, gib).map(|gpu| vec![gpu]),
                 _ => choose::whole(&cards, live, WHOLE_RESOURCE, count),
             };
-            if is_ghost && chosen.is_none() {
+            if was_deleted && chosen.is_none() {
                 break;
             }
             for gpu in chosen.with_context(|| format!("{uid} failed admission on {}", self.name))? {
                 ensure!(
-                    is_ghost || pod::planned_gpus(pod).any(|planned| planned == gpu),
+                    was_deleted || pod::planned_gpus(pod).any(|planned| planned == gpu),
                     "{uid} got {gpu}, not as planned"
                 );
                 let gib = (count == 0).then_some(gib);
-                self.held.push(Held { uid: uid.into(), gpu: gpu.into(), gib, claim: claim.clone(), is_ghost });
+                self.allocations.push(Allocation {
+                    uid: uid.into(),
+                    gpu: gpu.into(),
+                    gib,
+                    request: request.clone(),
+                    was_deleted,
+                });
             }
         }
         self.unreported.push((pod.name_any(), uid.into()));
@@ -106,38 +114,44 @@ impl Kubelet {
     }
 
     pub fn release(&mut self, uid: &str) {
-        self.held.retain(|held| held.uid != uid);
+        self.allocations.retain(|held| held.uid != uid);
     }
 
     fn check(&self, gpu: &Gpu) -> Result<()> {
         let uuid = &gpu.uuid;
         ensure!(self.on(gpu).filter_map(|held| held.gib).sum::<u32>() <= gpu.shareable_gib, "{uuid} is over-committed");
         ensure!(self.on(gpu).count() == 1 || self.on(gpu).all(|held| held.gib.is_some()), "{uuid} is whole and shared");
-        let real = || self.on(gpu).filter(|held| !held.is_ghost);
+        let real = || self.on(gpu).filter(|held| !held.was_deleted);
         ensure!(real().count() as u32 <= CONTEXTS, "{uuid} has too few contexts");
-        for Held { uid, claim, .. } in real() {
-            ensure!(is_model_for(gpu, claim), "{uid} is on the wrong model");
-            ensure!(!claim.isolated || real().all(|other| other.claim.share == claim.share), "{uid} is not isolated");
+        for Allocation { uid, request, .. } in real() {
+            ensure!(is_model_for(gpu, request), "{uid} is on the wrong model");
+            ensure!(
+                !request.isolated || real().all(|other| other.request.share == request.share),
+                "{uid} is not isolated"
+            );
         }
         Ok(())
     }
 
-    /// Whether the claim could start here now, worked out from the truth and without placement's code.
-    pub fn has_room(&self, claim: &Claim, anchor: Option<&str>) -> bool {
-        let usable = || self.gpus().iter().filter(|gpu| gpu.health == Health::Healthy && is_model_for(gpu, claim));
+    /// Whether the request could start here now, worked out from the true allocations and without placement's code.
+    pub fn has_room(&self, request: &GpuRequest, pinned_gpu: Option<&str>) -> bool {
+        let usable = || self.gpus().iter().filter(|gpu| gpu.health == Health::Healthy && is_model_for(gpu, request));
         let is_empty = |gpu: &&Gpu| self.on(gpu).next().is_none();
         let empty = usable().filter(is_empty).count() as u32;
         let takes_share = |gpu: &Gpu| {
-            self.on(gpu).map(|held| held.gib.unwrap_or(gpu.shareable_gib)).sum::<u32>() + claim.gib <= gpu.shareable_gib
-                && self.on(gpu).count() + claim.sizes.len() <= CONTEXTS as usize
-                && self.on(gpu).all(|held| held.claim.share == claim.share || !(held.claim.isolated || claim.isolated))
-                && anchor.is_none_or(|anchor| anchor == gpu.uuid)
-                && empty >= claim.whole + u32::from(is_empty(&gpu))
+            self.on(gpu).map(|held| held.gib.unwrap_or(gpu.shareable_gib)).sum::<u32>() + request.gib
+                <= gpu.shareable_gib
+                && self.on(gpu).count() + request.sizes.len() <= CONTEXTS as usize
+                && self
+                    .on(gpu)
+                    .all(|held| held.request.share == request.share || !(held.request.isolated || request.isolated))
+                && pinned_gpu.is_none_or(|pinned_gpu| pinned_gpu == gpu.uuid)
+                && empty >= request.whole + u32::from(is_empty(&gpu))
         };
-        if claim.gib == 0 { empty >= claim.whole } else { usable().any(takes_share) }
+        if request.gib == 0 { empty >= request.whole } else { usable().any(takes_share) }
     }
 }
 
-fn is_model_for(gpu: &Gpu, claim: &Claim) -> bool {
-    claim.models.is_empty() || claim.models.iter().any(|model| model.trim() == gpu.model)
+fn is_model_for(gpu: &Gpu, request: &GpuRequest) -> bool {
+    request.models.is_empty() || request.models.iter().any(|model| model.trim() == gpu.model)
 }

@@ -1,8 +1,14 @@
-//! The scheduler's queue and the extender's I/O, cut into steps between which anything may happen.
+//! kube-scheduler's queue, and the placement process beside it: the real cache, extender and binder. Each bind is a
+//! future of the real code, which the simulation polls, times out or drops in a restart.
 
 use std::{
+    cell::Cell,
     collections::{BTreeSet, VecDeque},
+    future::poll_fn,
+    pin::Pin,
+    rc::Rc,
     sync::Arc,
+    task::{Context, Poll, Waker},
     time::Instant,
 };
 
@@ -11,82 +17,103 @@ use fastrand::Rng;
 use gpushare_api::{GpuNode, names::NOMINATED_NODE_ANNOTATION, pod::has_ended};
 use gpushare_operator::{
     placement::{
-        claim::{Guest, version},
-        ledger::Ledger,
-        preemption::Budgets,
-        verbs::{self, Question},
-        waiting::{Step, Waiting},
+        bind::{BIND_TIMEOUT, BindError, Binder, ExtenderBindingArgs, QUEUE_TIMEOUT},
+        cache::{Cache, CacheState},
+        cluster::ClusterState,
+        extender::{self, ExtenderArgs},
+        pod_info::{PodInfo, version},
+        preemption::Victims,
+        queue::Step,
     },
     watch::Key,
 };
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{
+    api::SimulatedApi,
     kubelet::Kubelet,
     store::{Store, node_of, uid_of},
 };
 use crate::objects::{self, NAMESPACE, SOME_TIME};
 
+/// A *bind* request that the scheduler is waiting for.
 struct Bind {
-    key: Key,
+    name: String,
     uid: String,
-    node: String,
+    started: Instant,
+    queue_timed_out: Rc<Cell<bool>>,
+    future: Pin<Box<dyn Future<Output = Result<(), BindError>>>>,
 }
 
-#[derive(Default)]
 pub struct Scheduler {
-    ledger: Ledger,
-    waiting: Waiting,
+    /// If false, the watch shows every bound pod as already admitted, so that no bind waits for a kubelet.
+    bind_rule: bool,
+    api: SimulatedApi,
+    cache: Arc<Cache>,
+    binder: Rc<Binder<SimulatedApi>>,
     /// The watch on GpuNodes.
-    pub reports: VecDeque<GpuNode>,
-    /// The names of the pods to try. A refused pod comes back only when it is woken, or by chance.
+    pub gpu_node_watch: VecDeque<GpuNode>,
+    /// The names of the pods to schedule. A refused pod comes back only when it is requeued, or by chance.
     pub queue: BTreeSet<String>,
     binds: Vec<Bind>,
-    /// The binding on its way to the API server. It outlives a restart.
-    in_flight: Option<Arc<Guest>>,
-    has_turn: bool,
     pub preempted: u32,
 }
 
-fn key(name: &str) -> Key {
-    Key::new(NAMESPACE, name)
-}
-
 impl Scheduler {
+    pub fn new(api: SimulatedApi, bind_rule: bool) -> Self {
+        let cache = Arc::new(Cache::new(ClusterState::default()));
+        let binder = Rc::new(Binder::new(api.clone(), cache.clone()));
+        let (gpu_node_watch, queue, binds) = Default::default();
+        Self { bind_rule, api, cache, binder, gpu_node_watch, queue, binds, preempted: 0 }
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.reports.is_empty() && self.queue.is_empty() && self.binds.is_empty() && self.in_flight.is_none()
+        self.gpu_node_watch.is_empty() && self.queue.is_empty() && self.binds.is_empty() && self.api.is_idle()
     }
 
     pub fn has_timers(&self) -> bool {
-        self.waiting.has_timers()
+        self.cache.read().queue.has_timers()
     }
 
-    /// The extender loses all that it knew. The scheduler keeps its queue, and retries the binds that failed.
+    /// The placement process starts again with an empty cache. kube-scheduler keeps its queue, and retries the pods
+    /// whose binds were cut off.
     pub fn restart(&mut self, store: &mut Store, kubelets: &[Kubelet], now: Instant) {
-        self.queue.extend(self.binds.drain(..).map(|bind| bind.key.name));
-        (self.ledger, self.waiting, self.has_turn) = Default::default();
-        self.reports.clear();
+        let old = std::mem::replace(self, Self::new(self.api.clone(), self.bind_rule));
+        self.queue = old.queue.into_iter().chain(old.binds.into_iter().map(|bind| bind.name)).collect();
+        self.preempted = old.preempted;
         store.watch.clear();
-        for kubelet in kubelets {
-            self.ledger.set_node(&kubelet.name, Some(&kubelet.node));
-            self.ledger.set_gpu_node(&kubelet.name, Some(&kubelet.report()));
-        }
-        store.all().filter(|pod| !has_ended(pod)).for_each(|pod| self.ledger.set_pod(&key(&pod.name_any()), Some(pod)));
-        self.waiting.adopt(&self.ledger, now);
+        self.cache.write(|state| {
+            for kubelet in kubelets {
+                state.cluster.set_node(&kubelet.name, Some(&kubelet.node));
+                state.cluster.set_gpu_node(&kubelet.name, Some(&kubelet.report()));
+            }
+            for pod in store.all().filter(|pod| !has_ended(pod)) {
+                self.show_pod(state, &pod.name_any(), Some(pod.clone()));
+            }
+            state.queue.adopt_pending_pods(&state.cluster, now);
+        });
     }
 
-    pub fn hear_of_pods(&mut self, store: &mut Store, count: usize) {
+    pub fn deliver_pod_events(&self, store: &mut Store, count: usize) {
         for (name, pod) in store.watch.drain(..count.min(store.watch.len())) {
-            self.ledger.set_pod(&key(&name), pod.as_ref());
+            self.cache.write(|state| self.show_pod(state, &name, pod));
         }
     }
 
-    pub fn hear_of_gpus(&mut self) {
-        if let Some(report) = self.reports.pop_front() {
-            self.ledger.set_gpu_node(&report.name_any(), Some(&report));
+    fn show_pod(&self, state: &mut CacheState, name: &str, mut pod: Option<Pod>) {
+        pod.iter_mut().filter(|pod| !self.bind_rule && !node_of(pod).is_empty()).for_each(objects::start);
+        state.pods_version = state.pods_version.max(pod.as_ref().map_or(0, version));
+        state.cluster.set_pod(&Key::new(NAMESPACE, name), pod.as_ref());
+    }
+
+    pub fn deliver_gpu_node_event(&mut self) {
+        if let Some(node) = self.gpu_node_watch.pop_front() {
+            self.cache.write(|state| state.cluster.set_gpu_node(&node.name_any(), Some(&node)));
         }
     }
 
+    /// Filters and scores the nodes for one pod of the queue, and starts its bind.
     pub fn schedule(&mut self, store: &Store, kubelets: &[Kubelet], rng: &mut Rng, now: Instant) {
         let Some(name) = rng.choice(&self.queue).cloned() else { return };
         self.queue.remove(&name);
@@ -94,80 +121,76 @@ impl Scheduler {
         if self.binds.iter().any(|bind| bind.uid == uid_of(pod)) {
             return;
         }
-        let ask = |node_names| Question { pod: pod.clone(), node_names };
+        let args = |node_names| ExtenderArgs { pod: pod.clone(), node_names };
         let nodes = kubelets.iter().map(|kubelet| kubelet.name.clone()).collect();
-        let fitting = verbs::filter(&self.ledger, &mut self.waiting, ask(nodes), now).node_names;
-        if let Some(best) = verbs::prioritize(&self.ledger, ask(fitting)).into_iter().max_by_key(|node| node.score) {
-            self.binds.push(Bind { key: key(&name), uid: uid_of(pod).into(), node: best.host });
+        let scores = self.cache.write(|state| {
+            let fitting = extender::filter(&state.cluster, &mut state.queue, args(nodes), now).node_names;
+            extender::prioritize(&state.cluster, args(fitting))
+        });
+        if let Some(best) = scores.into_iter().max_by_key(|node| node.score) {
+            self.start_bind(name, uid_of(pod).into(), best.host, now);
         }
     }
 
-    /// Takes one bind one step on.
-    pub fn bind(&mut self, store: &mut Store, rng: &mut Rng, bind_rule: bool) {
-        let Some(index) = rng.choice(0..self.binds.len()) else { return };
-        if !self.has_turn {
-            if let Some(last) = &self.in_flight {
-                store.update(&last.key.name, |pod| version(pod) == last.version, |_| {});
+    fn start_bind(&mut self, name: String, uid: String, node: String, now: Instant) {
+        let args =
+            ExtenderBindingArgs { pod_name: name.clone(), pod_namespace: NAMESPACE.into(), pod_uid: uid.clone(), node };
+        let queue_timed_out = Rc::new(Cell::new(false));
+        let (binder, timed_out) = (self.binder.clone(), queue_timed_out.clone());
+        let queue_timeout = poll_fn(move |_| if timed_out.get() { Poll::Ready(()) } else { Poll::Pending });
+        let future = Box::pin(async move { binder.bind(&args, queue_timeout).await });
+        self.binds.push(Bind { name, uid, started: now, queue_timed_out, future });
+    }
+
+    /// Lets each bind run, in a random order, until it has to wait. The scheduler retries a pod whose bind fails.
+    pub fn poll_binds(&mut self, rng: &mut Rng, now: Instant) {
+        rng.shuffle(&mut self.binds);
+        self.binds.retain_mut(|bind| {
+            bind.queue_timed_out.set(now - bind.started >= QUEUE_TIMEOUT);
+            match bind.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Pending if now - bind.started < BIND_TIMEOUT => return true,
+                Poll::Ready(Ok(())) => {}
+                Poll::Pending | Poll::Ready(Err(_)) => drop(self.queue.insert(bind.name.clone())),
             }
-            self.land(store);
-            self.hear_of_pods(store, usize::MAX);
-            self.has_turn = true;
-        }
-        let Bind { key, uid, node } = &self.binds[index];
-        let is_known = self.ledger.guest(key).is_some_and(|guest| guest.uid == *uid);
-        if self.in_flight.as_ref().is_some_and(|guest| guest.uid == *uid) || (!is_known && !store.watch.is_empty()) {
-            return;
-        }
-        self.waiting.forget(key);
-        if !is_known || self.ledger.reserve(key, node) != Some(Ok(())) {
-            self.queue.insert(self.binds.swap_remove(index).key.name);
-        } else if self.in_flight.is_none() && (!bind_rule || self.ledger.is_clear(key)) {
-            self.in_flight = self.ledger.send(key);
-        }
+            false
+        });
     }
 
-    /// The binding reaches the API server.
-    pub fn land(&mut self, store: &mut Store) {
-        let Some(guest) = self.in_flight.take() else { return };
-        let (node, plan) = (guest.node.as_deref().unwrap_or_default(), guest.plan.join(","));
-        if store.update(&guest.key.name, |pod| version(pod) == guest.version, |pod| objects::bind(pod, node, &plan)) {
-            self.binds.retain(|bind| bind.uid != guest.uid);
-        }
-    }
-
-    /// Says whether there was anything to do.
-    pub fn attend(&mut self, store: &mut Store, now: Instant) -> Result<bool> {
-        let steps = self.waiting.steps(&mut self.ledger, &Budgets::default(), now);
+    /// Carries out the steps that the real queue decides. Returns whether there were any.
+    pub fn requeue(&mut self, store: &mut Store, now: Instant) -> Result<bool> {
+        let steps = self.cache.write(|state| state.queue.steps(&mut state.cluster, &state.budgets, now));
         for step in &steps {
-            let (Step::Wake(guest) | Step::Preempt { guest, .. }) = step;
-            let (name, is_current) = (&guest.key.name, |pod: &_| version(pod) == guest.version);
-            match step {
-                Step::Wake(_) if store.update(name, is_current, |_| {}) => self.waiting.mark_woken(&guest.key, now),
-                Step::Preempt { node, victims, .. }
-                    if store.update(name, is_current, |pod| {
-                        pod.annotations_mut().insert(NOMINATED_NODE_ANNOTATION.into(), node.clone());
-                    }) =>
-                {
-                    self.ledger.set_lapsed(&guest.key, false);
-                    for victim in victims {
-                        ensure!(
-                            victim.claim.priority < guest.claim.priority,
-                            "{} ends for no higher priority",
-                            victim.uid
-                        );
-                        let on_one_gpu = victim.plan.iter().any(|gpu| victims.iter().all(|v| v.plan.contains(gpu)))
-                            || victims.iter().any(|other| other.plan.len() > 1);
-                        ensure!(on_one_gpu || guest.claim.whole > 0, "pods on two GPUs end for {}", guest.uid);
-                        let is_it = |pod: &_| uid_of(pod) == victim.uid;
-                        store.update(&victim.key.name, is_it, |pod| pod.metadata.deletion_timestamp = Some(SOME_TIME));
-                        self.preempted += 1;
-                    }
-                    self.hear_of_pods(store, usize::MAX);
+            let (Step::Requeue(pod) | Step::Preempt { pod, .. }) = step;
+            let nominate = |stored: &mut Pod| {
+                if let Step::Preempt { node, .. } = step {
+                    stored.annotations_mut().insert(NOMINATED_NODE_ANNOTATION.into(), node.clone());
                 }
-                _ => continue,
+            };
+            if !store.update(&pod.key.name, |stored| version(stored) == pod.version, nominate) {
+                continue;
             }
-            self.queue.insert(name.clone());
+            match step {
+                Step::Requeue(_) => self.cache.write(|state| state.queue.mark_requeued(&pod.key, now)),
+                Step::Preempt { victims, .. } => self.preempt(store, pod, victims)?,
+            }
+            self.queue.insert(pod.key.name.clone());
         }
         Ok(!steps.is_empty())
+    }
+
+    fn preempt(&mut self, store: &mut Store, pod: &PodInfo, victims: &Victims) -> Result<()> {
+        self.cache.write(|state| state.cluster.set_nomination_expired(&pod.key, false));
+        for victim in victims {
+            ensure!(victim.request.priority < pod.request.priority, "{} is evicted for no higher priority", victim.uid);
+            let has_all_victims = |gpu| victims.iter().all(|other| other.plan.gpus().any(|own| own == gpu));
+            let on_one_gpu =
+                victim.plan.gpus().any(has_all_victims) || victims.iter().any(|other| other.plan.gpus().count() > 1);
+            ensure!(on_one_gpu || pod.request.whole > 0, "pods on two GPUs are evicted for {}", pod.uid);
+            let is_victim = |stored: &_| uid_of(stored) == victim.uid;
+            store.update(&victim.key.name, is_victim, |stored| stored.metadata.deletion_timestamp = Some(SOME_TIME));
+            self.preempted += 1;
+        }
+        self.deliver_pod_events(store, usize::MAX);
+        Ok(())
     }
 }

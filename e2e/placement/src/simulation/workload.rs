@@ -19,7 +19,7 @@ pub fn kubelets() -> Vec<Kubelet> {
     ]
 }
 
-pub fn arrival(name: &str, rng: &mut Rng) -> Pod {
+pub fn new_pod(name: &str, rng: &mut Rng) -> Pod {
     let gib = rng.u32(1..=11);
     let share = |share: &str, fields| join(pod(name, &[(MEMORY_RESOURCE, gib)]), share, fields);
     let pod = match rng.u32(0..100) {

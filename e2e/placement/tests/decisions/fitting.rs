@@ -4,11 +4,11 @@ use gpushare_api::{
     names::{MAX_ISOLATED_GPUS_LABEL, MEMORY_RESOURCE, WHOLE_RESOURCE},
     node::{Health, Mode, Tenant},
 };
-use gpushare_operator::placement::ledger::Settings;
+use gpushare_operator::placement::cluster::Settings;
 use placement_trials::objects::{NAMESPACE, gpus, node, pod};
 use serde_json::json;
 
-use super::cluster::{Cluster, key, member, share, whole};
+use super::fixture::{Cluster, key, member, share, whole};
 
 #[test]
 fn pack_fills_the_fullest_gpu_and_opens_an_empty_one_last() {
@@ -40,7 +40,7 @@ fn same_gpu_starts_on_the_emptiest_and_never_leaves_it() {
 }
 
 #[test]
-fn shares_of_one_name_in_two_namespaces_are_strangers() {
+fn shares_of_one_name_in_two_namespaces_are_different_shares() {
     let mut cluster = Cluster::new(&[&[15]]);
     let mut theirs = member("a1", 2, json!({"isolation": "PerShare"}));
     theirs.metadata.namespace = Some("other".into());
@@ -59,7 +59,7 @@ fn isolation_works_both_ways() {
 }
 
 #[test]
-fn the_namespace_s_label_overrides_the_limit_on_isolation() {
+fn the_namespaces_label_overrides_the_limit_on_isolation() {
     let mut cluster = Cluster::with(Settings { max_isolated_gpus: Some(1), ..Settings::default() }, &[&[15, 15]]);
     let alone = |name| member(name, 4, json!({"isolation": "PerShare"}));
     assert_eq!([alone("a1"), alone("a2")].map(|pod| cluster.place(pod)), ["n-0"; 2]);
@@ -67,7 +67,7 @@ fn the_namespace_s_label_overrides_the_limit_on_isolation() {
     for (limit, fits) in [("two", false), ("", false), ("1", false), ("2", true)] {
         let namespace =
             serde_json::from_value(json!({"metadata": {"labels": {MAX_ISOLATED_GPUS_LABEL: limit}}})).unwrap();
-        cluster.ledger.set_namespace(NAMESPACE, Some(&namespace));
+        cluster.state.set_namespace(NAMESPACE, Some(&namespace));
         assert_eq!(cluster.filter(&alone("b1")).node_names.len(), usize::from(fits), "{limit}");
     }
 }
@@ -133,9 +133,9 @@ fn a_node_takes_no_pod_that_its_kubelet_would_fail() {
     cluster.refuses(&share("a", 1), "healthy");
     cluster.report(|node| gpus(node)[0].health = Health::Healthy);
     let offering = |gib| serde_json::from_value(json!({"status": {"allocatable": {MEMORY_RESOURCE: gib}}})).unwrap();
-    cluster.ledger.set_node("n", Some(&offering("0")));
+    cluster.state.set_node("n", Some(&offering("0")));
     cluster.refuses(&share("a", 1), "not offering");
-    cluster.ledger.set_node("n", Some(&offering("2k")));
+    cluster.state.set_node("n", Some(&offering("2k")));
     assert_eq!(cluster.filter(&share("a", 1)).node_names, ["n"]);
     cluster.report(|node| node.status.as_mut().unwrap().conditions[0].status = "False".into());
     cluster.refuses(&share("a", 1), "not offering");
@@ -149,9 +149,9 @@ fn under_a_shared_name_whole_gpus_of_other_nodes_pass_without_a_plan() {
     {
         cluster.see(&pod("w", &[(resource, 1)]));
         cluster.see(&share("a", 1));
-        assert_eq!(cluster.ledger.reserve(&key("w"), "theirs").unwrap().is_ok(), passes);
-        assert!(cluster.ledger.guest(&key("w")).unwrap().plan.is_empty());
-        assert!(cluster.ledger.reserve(&key("a"), "theirs").unwrap().is_err());
+        assert_eq!(cluster.state.reserve(&key("w"), "theirs").unwrap().is_ok(), passes);
+        assert!(cluster.state.pod(&key("w")).unwrap().plan.is_empty());
+        assert!(cluster.state.reserve(&key("a"), "theirs").unwrap().is_err());
     }
 }
 
@@ -175,16 +175,16 @@ fn a_node_that_lost_its_label_is_ours_until_its_gpu_node_is_gone() {
     cluster.run(share("a", 1), "n-0");
     let (mut unlabelled, _) = node("n", &[("A100", 15)]);
     unlabelled.metadata.labels = None;
-    cluster.ledger.set_node("n", Some(&unlabelled));
-    let waiting = pod("w", &[("nvidia.com/gpu", 1)]);
-    cluster.refuses(&waiting, "room");
-    cluster.ledger.set_gpu_node("n", None);
-    assert_eq!(cluster.filter(&waiting).node_names, ["n"]);
+    cluster.state.set_node("n", Some(&unlabelled));
+    let queue = pod("w", &[("nvidia.com/gpu", 1)]);
+    cluster.refuses(&queue, "room");
+    cluster.state.set_gpu_node("n", None);
+    assert_eq!(cluster.filter(&queue).node_names, ["n"]);
 }
 
 #[test]
 fn a_pod_that_asks_for_no_gpus_by_name_can_be_bound_anywhere() {
     let mut cluster = Cluster::new(&[]);
     cluster.see(&whole("none", 0));
-    assert_eq!(cluster.ledger.reserve(&key("none"), "any"), Some(Ok(())));
+    assert_eq!(cluster.state.reserve(&key("none"), "any"), Some(Ok(())));
 }

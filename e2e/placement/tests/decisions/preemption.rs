@@ -1,15 +1,15 @@
-//! Who ends for a pod of higher priority, and who gets the room.
+//! Which pods are evicted for one of higher priority, and which pod gets the capacity.
 
 use std::time::Duration;
 
 use gpushare_api::names::NOMINATED_NODE_ANNOTATION;
-use gpushare_operator::placement::{ledger::Settings, verbs};
+use gpushare_operator::placement::{cluster::Settings, extender};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use placement_trials::objects::{SOME_TIME, with_priority};
 use serde_json::json;
 
-use super::cluster::{Cluster, key, member, share, whole};
+use super::fixture::{Cluster, key, member, share, whole};
 
 /// One node of two GPUs with 15 GiB, and pods as (name, GiB, priority, GPU).
 fn busy(pods: &[(&str, u32, i32, &str)]) -> Cluster {
@@ -28,7 +28,7 @@ fn steps_for(cluster: &mut Cluster, pod: Pod) -> Vec<String> {
 }
 
 #[test]
-fn only_pods_whose_end_makes_room_on_one_gpu_end() {
+fn only_pods_whose_eviction_makes_room_on_one_gpu_are_evicted() {
     let pods = [("a", 5, 0, "n-0"), ("b", 10, 10, "n-0"), ("c", 2, 0, "n-1"), ("d", 6, 1, "n-1"), ("e", 7, 2, "n-1")];
     assert_eq!(steps_for(&mut busy(&pods), share("x", 8)), ["end [c d] on n for x"]);
     assert_eq!(steps_for(&mut busy(&pods), share("x", 6)), ["end [d] on n for x"]);
@@ -42,17 +42,17 @@ fn only_pods_whose_end_makes_room_on_one_gpu_end() {
 }
 
 #[test]
-fn it_preempts_where_the_node_s_sum_fits_but_no_gpu_does() {
+fn it_preempts_where_the_nodes_sum_fits_but_no_gpu_does() {
     let mut cluster = busy(&[("a", 11, 1, "n-0"), ("b", 11, 0, "n-1")]);
     assert_eq!(steps_for(&mut cluster, share("x", 8)), ["end [b] on n for x"]);
 }
 
 #[test]
-fn nothing_ends_for_a_pod_that_never_preempts_or_on_the_scheduler_s_old_word() {
+fn nothing_is_evicted_for_a_pod_that_never_preempts_or_on_an_old_filter_result() {
     let mut cluster = busy(&[("a", 15, 0, "n-0"), ("b", 15, 0, "n-1")]);
-    let mut meek = share("x", 8);
-    meek.spec.as_mut().unwrap().preemption_policy = Some("Never".into());
-    assert_eq!(steps_for(&mut cluster, meek), [""; 0]);
+    let mut non_preempting = share("x", 8);
+    non_preempting.spec.as_mut().unwrap().preemption_policy = Some("Never".into());
+    assert_eq!(steps_for(&mut cluster, non_preempting), [""; 0]);
     cluster.filter(&with_priority(share("y", 8), 10));
     cluster.now += Duration::from_secs(3);
     assert_eq!(cluster.steps(), ["wake y"]);
@@ -77,11 +77,11 @@ fn a_new_pod_of_the_same_name_inherits_no_right_to_preempt() {
 }
 
 #[test]
-fn a_preemption_that_the_api_server_refused_rests_and_holds_no_one_up() {
+fn a_preemption_that_the_api_server_refused_backs_off_and_holds_no_one_up() {
     let mut cluster = busy(&[("a", 15, 0, "n-0"), ("b", 12, 10, "n-1"), ("c", 3, 10, "n-1")]);
     cluster.filter(&share("small", 3));
     cluster.filter(&with_priority(share("x", 8), 10));
-    cluster.waiting.mark_preemption_failed(&key("x"), cluster.now);
+    cluster.queue.mark_preemption_failed(&key("x"), cluster.now);
     cluster.remove("c");
     assert_eq!(cluster.steps(), ["wake small"]);
     cluster.now += Duration::from_secs(11);
@@ -113,31 +113,31 @@ fn freed_room_is_kept_for_the_nominated_pod_but_not_for_ever() {
         victim.metadata.deletion_timestamp = Some(SOME_TIME);
         cluster.run(victim, "n-0");
     }
-    let mut nominee = with_priority(share("x", 12), 10);
-    nominee.annotations_mut().insert(NOMINATED_NODE_ANNOTATION.into(), "n".into());
-    cluster.refuses(&nominee, "ending to make room");
+    let mut nominated_pod = with_priority(share("x", 12), 10);
+    nominated_pod.annotations_mut().insert(NOMINATED_NODE_ANNOTATION.into(), "n".into());
+    cluster.refuses(&nominated_pod, "ending to make room");
     assert_eq!(cluster.steps(), [""; 0]);
     cluster.remove("a");
     cluster.refuses(&share("replacement", 7), "room");
     assert_eq!(cluster.filter(&with_priority(share("higher", 7), 11)).node_names, ["n"]);
     cluster.remove("b");
     assert_eq!(cluster.steps(), ["wake x"]);
-    cluster.waiting.mark_woken(&key("x"), cluster.now);
+    cluster.queue.mark_requeued(&key("x"), cluster.now);
     cluster.now += Duration::from_secs(31);
     assert_eq!(cluster.steps(), ["wake replacement"]);
 }
 
 #[test]
-fn the_scheduler_s_own_victims_are_topped_up_or_their_node_is_dropped() {
+fn the_schedulers_own_victims_are_topped_up_or_their_node_is_dropped() {
     let mut cluster = busy(&[("a", 5, 0, "n-0"), ("b", 5, 1, "n-0"), ("c", 5, 10, "n-0"), ("d", 15, 10, "n-1")]);
     let victims = |uids: &[&str]| json!({"n": {"Pods": uids.iter().map(|uid| json!({"UID": uid})).collect::<Vec<_>>(), "NumPDBViolations": 0}});
     for (gib, expected) in [(5, victims(&["b"])), (10, victims(&["b", "a"])), (11, json!({}))] {
-        let question = json!({"Pod": with_priority(share("x", gib), 10), "NodeNameToVictims": null, "NodeNameToMetaVictims": victims(&["b"])});
-        let answer = verbs::preempt(
-            &cluster.ledger,
-            &mut cluster.waiting,
+        let args = json!({"Pod": with_priority(share("x", gib), 10), "NodeNameToVictims": null, "NodeNameToMetaVictims": victims(&["b"])});
+        let answer = extender::preempt(
+            &cluster.state,
+            &mut cluster.queue,
             &cluster.budgets,
-            serde_json::from_value(question).unwrap(),
+            serde_json::from_value(args).unwrap(),
             cluster.now,
         );
         assert_eq!(serde_json::to_value(answer).unwrap(), json!({"NodeNameToMetaVictims": expected}));
@@ -145,19 +145,19 @@ fn the_scheduler_s_own_victims_are_topped_up_or_their_node_is_dropped() {
 }
 
 #[test]
-fn the_scheduler_s_own_victims_spend_disruption_budgets() {
+fn the_schedulers_own_victims_spend_disruption_budgets() {
     for (allowed, expected) in [(2, Some("a1 a2")), (1, None)] {
         let mut cluster = busy(&[("a1", 7, 0, "n-0"), ("a2", 7, 0, "n-0"), ("c", 15, 10, "n-1")]);
         let status =
             json!({"disruptionsAllowed": allowed, "currentHealthy": 2, "desiredHealthy": 0, "expectedPods": 2});
         let budget = json!({"spec": {"selector": {"matchLabels": {"app": "a"}}}, "status": status});
         cluster.budgets.set(&key("budget"), Some(&serde_json::from_value(budget).unwrap()));
-        assert_eq!(cluster.top_up(&with_priority(share("x", 10), 10), "n", &["a1"]).as_deref(), expected);
+        assert_eq!(cluster.add_victims(&with_priority(share("x", 10), 10), "n", &["a1"]).as_deref(), expected);
     }
 }
 
 /// Pod a fills node n and pod b node o. The pod x outranks both, and lacks CPU on o.
-fn two_ways() -> (Cluster, Pod) {
+fn two_candidate_nodes() -> (Cluster, Pod) {
     let mut cluster = Cluster::new(&[&[15], &[15]]);
     cluster.run(share("a", 15), "n-0");
     cluster.run(share("b", 15), "o-0");
@@ -166,31 +166,31 @@ fn two_ways() -> (Cluster, Pod) {
     (cluster, pod)
 }
 
-fn leaving(mut pod: Pod) -> Pod {
+fn terminating(mut pod: Pod) -> Pod {
     pod.metadata.deletion_timestamp = Some(SOME_TIME);
     pod
 }
 
 #[test]
-fn the_scheduler_ends_no_pod_elsewhere_while_we_make_room() {
-    let (mut cluster, mut pod) = two_ways();
+fn the_scheduler_evicts_no_pod_elsewhere_while_we_make_room() {
+    let (mut cluster, mut pod) = two_candidate_nodes();
     assert_eq!(cluster.steps(), ["end [a] on n for x"]);
-    assert_eq!(cluster.top_up(&pod, "o", &["b"]), None);
+    assert_eq!(cluster.add_victims(&pod, "o", &["b"]), None);
     pod.annotations_mut().insert(NOMINATED_NODE_ANNOTATION.into(), "n".into());
     cluster.see(&pod);
-    cluster.run(leaving(share("a", 15)), "n-0");
+    cluster.run(terminating(share("a", 15)), "n-0");
     cluster.now += Duration::from_secs(6);
-    assert_eq!(cluster.top_up(&pod, "o", &["b"]), None);
-    assert_eq!(cluster.top_up(&pod, "n", &["cpu"]).as_deref(), Some("cpu"));
+    assert_eq!(cluster.add_victims(&pod, "o", &["b"]), None);
+    assert_eq!(cluster.add_victims(&pod, "n", &["cpu"]).as_deref(), Some("cpu"));
 }
 
 #[test]
-fn we_end_no_pod_elsewhere_while_the_scheduler_makes_room() {
-    let (mut cluster, mut pod) = two_ways();
-    assert_eq!(cluster.top_up(&pod, "o", &["b"]).as_deref(), Some("b"));
+fn we_evict_no_pod_elsewhere_while_the_scheduler_makes_room() {
+    let (mut cluster, mut pod) = two_candidate_nodes();
+    assert_eq!(cluster.add_victims(&pod, "o", &["b"]).as_deref(), Some("b"));
     assert_eq!(cluster.steps(), [""; 0]);
     pod.status.get_or_insert_default().nominated_node_name = Some("o".into());
-    cluster.run(leaving(share("b", 15)), "o-0");
+    cluster.run(terminating(share("b", 15)), "o-0");
     cluster.now += Duration::from_secs(6);
     cluster.filter_on(&pod, "n");
     assert_eq!(cluster.steps(), [""; 0]);
@@ -201,7 +201,7 @@ fn we_end_no_pod_elsewhere_while_the_scheduler_makes_room() {
 }
 
 #[test]
-fn at_the_limit_on_isolation_a_pod_takes_over_a_gpu_that_its_namespace_keeps() {
+fn at_the_limit_on_isolation_a_pod_takes_over_a_gpu_that_its_namespace_has_isolated() {
     let alone = |name| member(name, 4, json!({"isolation": "PerShare"}));
     let limited = |limit| {
         let settings = Settings { max_isolated_gpus: Some(limit), ..Settings::default() };
@@ -215,10 +215,10 @@ fn at_the_limit_on_isolation_a_pod_takes_over_a_gpu_that_its_namespace_keeps() {
     assert_eq!(steps_for(&mut limited(0), alone("x")), [""; 0], "it would still be over the limit");
     let mut cluster = limited(1);
     assert_eq!(steps_for(&mut cluster, alone("x")), ["end [a] on n for x"]);
-    cluster.run(leaving(alone("a")), "n-1");
-    let mut nominee = with_priority(alone("x"), 10);
-    nominee.annotations_mut().insert(NOMINATED_NODE_ANNOTATION.into(), "n".into());
-    cluster.refuses(&nominee, "ending to make room");
+    cluster.run(terminating(alone("a")), "n-1");
+    let mut nominated_pod = with_priority(alone("x"), 10);
+    nominated_pod.annotations_mut().insert(NOMINATED_NODE_ANNOTATION.into(), "n".into());
+    cluster.refuses(&nominated_pod, "ending to make room");
     cluster.remove("a");
-    assert_eq!(cluster.place(nominee), "n-1");
+    assert_eq!(cluster.place(nominated_pod), "n-1");
 }

@@ -1,0 +1,94 @@
+//! The watches behind both controllers. In come pods, GpuShares, GpuNodes, Nodes and the keeper's revisions; out go
+//! updates to the two indexes. Every replica runs them, so a new leader has nothing to list.
+
+use std::{
+    pin::pin,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use futures::StreamExt;
+use gpushare_api::{GpuNode, GpuShare, names::COMPONENT_LABEL};
+use k8s_openapi::api::{
+    apps::v1::ControllerRevision,
+    core::v1::{Node, Pod},
+};
+use kube::{Api, Client, core::PartialObjectMeta, runtime::watcher::Config};
+use tokio::sync::watch::Sender;
+
+use super::{
+    node::{KEEPER_COMPONENT, NodeIndex},
+    share::ShareIndex,
+};
+use crate::watch::{self, Change, Key};
+
+#[derive(Clone)]
+pub struct Indexes {
+    pub(super) shares: Arc<Mutex<ShareIndex>>,
+    pub(super) nodes: Arc<Mutex<NodeIndex>>,
+    /// For each watch, whether it has finished its first list.
+    synced: Sender<[bool; 5]>,
+}
+
+impl Indexes {
+    /// `namespace` is the one that gpushare is installed in.
+    pub fn new(namespace: &str, whole_gpu_resource: &str) -> Self {
+        let nodes = Arc::new(Mutex::new(NodeIndex::new(namespace, whole_gpu_resource)));
+        Self { shares: Arc::default(), nodes, synced: Sender::default() }
+    }
+
+    pub fn shares(&self) -> MutexGuard<'_, ShareIndex> {
+        self.shares.lock().unwrap()
+    }
+
+    pub fn nodes(&self) -> MutexGuard<'_, NodeIndex> {
+        self.nodes.lock().unwrap()
+    }
+
+    pub fn is_synced(&self) -> bool {
+        !self.synced.borrow().contains(&false)
+    }
+
+    pub async fn wait_until_synced(&self) {
+        self.synced.subscribe().wait_for(|synced| !synced.contains(&false)).await.expect("we hold the sender");
+    }
+
+    /// Runs the watches for ever.
+    pub async fn follow(self, client: Client) {
+        // No label selector: a pod stays in its share if its label is changed, and may request GPU memory without one.
+        let mut pods = pin!(watch::changes::<Pod>(&client, Config::default()));
+        let mut shares = pin!(watch::changes::<GpuShare>(&client, Config::default()));
+        let mut gpu_nodes = pin!(watch::changes::<GpuNode>(&client, Config::default()));
+        let mut nodes = pin!(watch::changes::<PartialObjectMeta<Node>>(&client, Config::default()));
+        let of_keeper = Config::default().labels(&format!("{COMPONENT_LABEL}={KEEPER_COMPONENT}"));
+        let mut revisions = pin!(watch::changes_in::<ControllerRevision>(Api::default_namespaced(client), of_keeper));
+        loop {
+            tokio::select! {
+                Some(change) = pods.next() => self.apply(0, change, |key, pod| {
+                    self.shares().set_pod(key, pod.as_ref());
+                    self.nodes().set_pod(key, pod.as_ref());
+                }),
+                Some(change) = shares.next() => self.apply(1, change, |key, share| self.shares().set_share(key, share)),
+                Some(change) = gpu_nodes.next() => self.apply(2, change, |key, node| {
+                    self.shares().set_gpu_node(&key.name, node.as_ref());
+                    self.nodes().set_gpu_node(key, node.as_ref());
+                }),
+                Some(change) = nodes.next() => self.apply(3, change, |key, node| {
+                    self.nodes().set_node(key, node.as_ref().map(|node| &node.metadata));
+                }),
+                Some(change) = revisions.next() => self.apply(4, change, |key, revision| {
+                    self.nodes().set_revision(&key.name, revision.as_ref());
+                }),
+            }
+            // A long list never blocks this task, which would starve admission on the same threads.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn apply<K>(&self, watch: usize, change: Change<K>, set: impl FnOnce(&Key, Option<K>)) {
+        match change {
+            Change::Set(key, object) => set(&key, Some(object)),
+            Change::Gone(key) => set(&key, None),
+            Change::Synced => self.synced.send_modify(|synced| synced[watch] = true),
+        }
+    }
+}

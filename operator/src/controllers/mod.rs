@@ -1,0 +1,38 @@
+//! The operator's two controllers. Every replica keeps the [`Indexes`] up to date, and only the leader reconciles.
+//!
+//! - [`share`] writes each GpuShare's status from its pods and the GpuNodes.
+//! - [`node`] keeps the MPS keeper on each GPU node while pods need it, replaces an outdated one, and deletes pods that
+//!   a kubelet rejected.
+//!
+//! Each has an index that holds the few fields that it needs, a pure function that decides, and a reconciler that
+//! writes. `runner` connects an index and its reconciler to a kube-rs `Controller`.
+
+mod indexes;
+pub mod node;
+mod runner;
+pub mod share;
+
+use kube::Client;
+use prometheus_client::registry::Registry;
+
+pub use self::{indexes::Indexes, runner::Index};
+
+pub struct Controllers {
+    shares: share::ShareReconciler,
+    nodes: node::NodeReconciler,
+}
+
+impl Controllers {
+    pub fn new(client: &Client, indexes: &Indexes, registry: &mut Registry) -> Self {
+        registry.register_collector(Box::new(share::ShareMetrics(indexes.shares.clone())));
+        Self {
+            shares: share::ShareReconciler::new(client, indexes.shares.clone(), registry),
+            nodes: node::NodeReconciler::new(client, indexes.nodes.clone(), registry),
+        }
+    }
+
+    /// Reconciles every object, and then each one that changes. Dropping the future stops all writes.
+    pub async fn run(&self) {
+        tokio::join!(self.shares.run(), self.nodes.run());
+    }
+}

@@ -1,0 +1,106 @@
+//! Why a pod does not fit on a node, and the message that names the cause and the cure.
+
+use gpushare_api::names::{ENABLED_LABEL, MAX_ISOLATED_GPUS_LABEL, MODE_LABEL};
+
+use super::request::GpuRequest;
+
+/// Ordered by how near the pod came to fitting, the nearest last. A node reports the nearest of its GPUs' errors.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub enum FitError {
+    NotEnabled,
+    FixedMode,
+    WrongModel,
+    TooFewGpus,
+    TooSmall,
+    ShareIsElsewhere,
+    NotServing,
+    Unhealthy,
+    NoWholeGpu,
+    NoRoom,
+    NoContexts,
+    ShareGpuFull,
+    IsolatedByOthers,
+    NoGpuToItself,
+    IsolationLimit,
+    UnlocatedPod,
+    Preempting,
+    OthersFirst,
+}
+
+impl FitError {
+    /// The scheduler puts a count of nodes before this text. `largest` is the most GiB that a GPU of those nodes could
+    /// give. The text has no figure that changes as pods come and go, since each new text costs a write to the pod and
+    /// an event.
+    pub fn explain(self, request: &GpuRequest, largest: u32) -> String {
+        let GpuRequest { gib, whole, namespace, .. } = request;
+        let (cause, cure): (String, String) = match self {
+            Self::NotEnabled => ("gpushare offers no GPU".into(), format!("label GPU nodes {ENABLED_LABEL}=true")),
+            Self::FixedMode => (
+                format!("the label {MODE_LABEL} allows no {}", if *gib > 0 { "shares" } else { "whole GPUs" }),
+                "change or remove that label".into(),
+            ),
+            Self::WrongModel => (
+                format!(
+                    "no GPU is of the model {}",
+                    request.models.iter().map(|m| m.trim()).collect::<Vec<_>>().join(" or ")
+                ),
+                "set the share's gpuModels to a model that kubectl get gpunodes shows, and recreate the pod".into(),
+            ),
+            Self::TooFewGpus => {
+                ("there are fewer GPUs than the pod needs".into(), "ask for fewer, or add a larger node".into())
+            }
+            Self::TooSmall => (
+                format!("no GPU is large enough for {gib} GiB"),
+                format!(
+                    "the largest can give {largest} GiB: lower the memory and recreate the pod, or add a larger GPU"
+                ),
+            ),
+            Self::ShareIsElsewhere => {
+                ("the share's GPU is not".into(), "placement SameGpu keeps the pod with the share's others".into())
+            }
+            Self::NotServing => {
+                ("the device plugin is not offering its GPUs".into(), "kubectl describe gpunodes says why".into())
+            }
+            Self::Unhealthy => ("no suitable GPU is healthy".into(), "kubectl describe gpunodes says why".into()),
+            Self::NoWholeGpu => (
+                format!("there is no room for {whole} whole GPU(s) now"),
+                "a GPU with any pod on it cannot be given whole: wait for pods to finish, or add GPUs".into(),
+            ),
+            Self::NoRoom => (
+                format!("no GPU has room for {gib} GiB now"),
+                "wait for pods to finish, ask for less memory, or add GPUs".into(),
+            ),
+            Self::NoContexts => (
+                "the GPUs with free memory have no MPS contexts left".into(),
+                "each CUDA process takes one: run fewer processes, or add GPUs".into(),
+            ),
+            Self::ShareGpuFull => (
+                "the share's GPU is full".into(),
+                "placement SameGpu allows no other: wait for room, run fewer pods, or change the placement".into(),
+            ),
+            Self::IsolatedByOthers => (
+                "the GPUs with room are kept for other shares by their isolation".into(),
+                "wait for those pods to finish, or add GPUs".into(),
+            ),
+            Self::NoGpuToItself => (
+                "no GPU with room is free of other shares".into(),
+                "isolation PerShare needs that: wait for one to empty, add GPUs, or drop the isolation".into(),
+            ),
+            Self::IsolationLimit => (
+                format!("isolation would keep more GPUs than the namespace {namespace} may"),
+                format!("drop the isolation, or have its label {MAX_ISOLATED_GPUS_LABEL} set to a larger whole number"),
+            ),
+            Self::UnlocatedPod => (
+                "a pod that gpushare did not place has yet to show which GPU it holds".into(),
+                "if this lasts, delete the node's GPU pods that kubectl describe gpunodes does not list".into(),
+            ),
+            Self::Preempting => {
+                ("pods of lower priority are ending to make room".into(), "the pod starts when they have".into())
+            }
+            Self::OthersFirst => {
+                ("a waiting pod of higher priority goes first".into(), "this pod follows if room is left".into())
+            }
+        };
+        format!("node(s) where {cause} ({cure})")
+    }
+}

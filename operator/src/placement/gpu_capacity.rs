@@ -1,0 +1,150 @@
+//! One GPU: which pods are assigned to it, whether another pod fits, and how good a choice it is for that pod.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use gpushare_api::node::Mode;
+
+use super::{fit_error::FitError, pod_info::PodInfo, request::GpuRequest};
+
+/// A pod's request, with the limits that the rest of the cluster puts on it.
+#[derive(Clone, Copy)]
+pub struct FitInput<'a> {
+    pub request: &'a GpuRequest,
+    /// With `placement: SameGpu`, the UUIDs of the GPUs on which the share already has pods.
+    pub pinned_gpus: Option<&'a BTreeMap<Arc<str>, u32>>,
+    /// The pod's namespace may isolate one more GPU.
+    pub may_isolate: bool,
+    /// The pod's namespace is within its limit, so a GPU that it has isolated may pass from one of its shares to
+    /// another.
+    pub may_take_over: bool,
+}
+
+/// One pod's part of one GPU.
+#[derive(Clone, Debug)]
+pub struct Assignment {
+    pub pod: Arc<PodInfo>,
+    /// None: the whole GPU.
+    pub gib: Option<u32>,
+    pub contexts: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct GpuCapacity {
+    pub uuid: Arc<str>,
+    /// Normalized by [`crate::gpu_model`]. GPUs of one model share the pointer, so that a model is matched only once.
+    pub model: Arc<str>,
+    pub shareable: u32,
+    pub healthy: bool,
+    /// How deleted pods hold the GPU while the GpuNode still lists them. It cannot change between shared and whole
+    /// until they are gone from there.
+    pub unreleased_mode: Mode,
+    pub assignments: Vec<Assignment>,
+    /// The union of the assigned pods' [`GpuRequest::share_bit`]s. It saves reading the pods, which is most of the cost
+    /// of a search.
+    pub share_bits: u64,
+    /// In GiB, as is `shareable`.
+    pub free: i64,
+    pub contexts_left: i64,
+    pub held_whole: bool,
+    /// A pod with `isolation` is assigned to it.
+    pub isolated: bool,
+    /// The first such pod, whose namespace the GPU counts against. [`Self::without`] keeps it even if that pod is
+    /// removed.
+    pub isolated_by: Option<Arc<PodInfo>>,
+}
+
+impl GpuCapacity {
+    pub fn add(&mut self, assignment: Assignment) {
+        self.free -= i64::from(assignment.gib.unwrap_or(0));
+        self.contexts_left -= i64::from(assignment.contexts);
+        self.held_whole |= assignment.gib.is_none();
+        self.share_bits |= assignment.pod.request.share_bit;
+        if assignment.gib.is_some() && assignment.pod.request.isolated {
+            self.isolated = true;
+            self.isolated_by.get_or_insert_with(|| assignment.pod.clone());
+        }
+        self.assignments.push(assignment);
+    }
+
+    /// The GPU as it will be once the pods for which `is_removed` is true are gone.
+    pub fn without(&self, is_removed: impl Fn(&PodInfo) -> bool) -> Self {
+        let mut gpu = Self {
+            uuid: self.uuid.clone(),
+            model: self.model.clone(),
+            unreleased_mode: Mode::Free,
+            assignments: Vec::new(),
+            share_bits: 0,
+            free: self.shareable.into(),
+            contexts_left: self.contexts_left
+                + self.assignments.iter().map(|assignment| i64::from(assignment.contexts)).sum::<i64>(),
+            held_whole: false,
+            isolated: false,
+            isolated_by: self.isolated_by.clone(),
+            ..*self
+        };
+        self.assignments
+            .iter()
+            .filter(|assignment| !is_removed(&assignment.pod))
+            .for_each(|assignment| gpu.add(assignment.clone()));
+        gpu
+    }
+
+    pub fn takes_whole(&self, request: &GpuRequest) -> bool {
+        self.assignments.is_empty()
+            && self.healthy
+            && self.unreleased_mode != Mode::Shared
+            && request.accepts(&self.model)
+    }
+
+    pub fn takes_share(&self, input: FitInput) -> Result<(), FitError> {
+        if input.request.accepts(&self.model) { self.has_room_for(input) } else { Err(FitError::WrongModel) }
+    }
+
+    /// Everything that [`Self::takes_share`] checks but the model.
+    pub(super) fn has_room_for(&self, input: FitInput) -> Result<(), FitError> {
+        let request = input.request;
+        let require = |condition: bool, error| if condition { Ok(()) } else { Err(error) };
+        let full = |error| if input.pinned_gpus.is_some() { FitError::ShareGpuFull } else { error };
+        require(self.shareable >= request.gib, FitError::TooSmall)?;
+        require(
+            input.pinned_gpus.is_none_or(|pinned_gpus| pinned_gpus.contains_key(&self.uuid)),
+            FitError::ShareIsElsewhere,
+        )?;
+        require(self.healthy, FitError::Unhealthy)?;
+        let shareable = !self.held_whole && self.unreleased_mode != Mode::Whole;
+        require(shareable && self.free >= request.gib.into(), full(FitError::NoRoom))?;
+        require(self.contexts_left >= request.sizes.len() as i64, full(FitError::NoContexts))?;
+        if request.isolated || self.isolated {
+            let error = if request.isolated { FitError::NoGpuToItself } else { FitError::IsolatedByOthers };
+            require(self.siblings(request) == self.assignments.len(), error)?;
+            let counted = self.isolated_by.as_ref().is_some_and(|owner| owner.request.namespace == request.namespace);
+            require(self.isolated || input.may_isolate || (counted && input.may_take_over), FitError::IsolationLimit)?;
+        }
+        Ok(())
+    }
+
+    /// The number of assigned pods of the same share.
+    pub(super) fn siblings(&self, request: &GpuRequest) -> usize {
+        if self.share_bits & request.share_bit == 0 {
+            return 0;
+        }
+        self.assignments
+            .iter()
+            .filter(|assignment| request.share.is_some() && assignment.pod.request.share == request.share)
+            .count()
+    }
+
+    /// A GPU in use ranks before an empty one, which could still be given whole. The first pod of a `SameGpu` share
+    /// takes the emptiest GPU instead, to leave room for the share's other pods.
+    pub(super) fn rank(&self, request: &GpuRequest, siblings_on_node: usize) -> Rank {
+        let siblings = if request.spread { self.siblings(request) } else { 0 };
+        match request.same_gpu {
+            true => (0, 0, false, -self.free),
+            false => (siblings, siblings_on_node, self.assignments.is_empty(), self.free),
+        }
+    }
+}
+
+/// The lower, the better, also across nodes: pods of the same share on the GPU and on the node, whether the GPU is
+/// empty, and its free GiB.
+pub type Rank = (usize, usize, bool, i64);

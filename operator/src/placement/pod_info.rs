@@ -1,0 +1,101 @@
+//! What placement keeps of a GPU pod: its request, its node and GPUs, and how far its bind has come.
+
+use std::collections::BTreeMap;
+
+use gpushare_api::{
+    names::{COMPUTE_LIMIT_ANNOTATION, MEMORY_RESOURCE, NOMINATED_NODE_ANNOTATION, SIDECAR_RESOURCE},
+    plan::Plan,
+    pod,
+    record::Record,
+};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::request::{GpuRequest, whole_resources};
+use crate::watch::Key;
+
+/// How far a pod has come towards its GPUs.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Stage {
+    #[default]
+    Pending,
+    /// GPUs are reserved for it while its bind waits.
+    Reserved,
+    /// Its Binding has been sent, and the watch has not yet shown the result.
+    Sent,
+    /// Bound, but the kubelet may still have to choose its devices.
+    Unallocated,
+    Allocated,
+}
+
+/// A pod that names one of our resources. The scheduler leaves its bind to the extender even if the amount is 0.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodInfo {
+    pub key: Key,
+    pub uid: String,
+    pub request: GpuRequest,
+    pub stage: Stage,
+    /// Its node, from [`Stage::Reserved`] on.
+    pub node: Option<String>,
+    pub plan: Plan,
+    /// Until it is bound: the compute limit that its share asks for, if the one in force depends on the GPU.
+    pub requested_compute_limit: Option<u32>,
+    /// The node on which pods are being preempted for it.
+    pub nominated: Option<String>,
+    /// It was not scheduled in time after that preemption, so the node's capacity is no longer reserved for it.
+    pub nomination_expired: bool,
+    pub terminating: bool,
+    /// For disruption budgets.
+    pub labels: BTreeMap<String, String>,
+    /// The resource version until the pod is bound. After that it is 0, so that changes to a running pod cost nothing.
+    pub version: u64,
+}
+
+impl PodInfo {
+    pub fn of(pod: &Pod, whole_resource: &str) -> Option<Self> {
+        let mut limits = pod::containers(pod).filter_map(|container| container.resources.as_ref()?.limits.as_ref());
+        let ours = || whole_resources(pod, whole_resource).chain([MEMORY_RESOURCE, SIDECAR_RESOURCE]);
+        if pod::has_ended(pod) || !limits.any(|limits| ours().any(|resource| limits.contains_key(resource))) {
+            return None;
+        }
+        let info = Self {
+            key: Key::of(&pod.metadata),
+            uid: pod.uid().unwrap_or_default(),
+            request: GpuRequest::of(pod, whole_resource),
+            terminating: pod.metadata.deletion_timestamp.is_some(),
+            labels: pod.labels().clone(),
+            ..Self::default()
+        };
+        let by_scheduler = pod.status.as_ref().and_then(|status| status.nominated_node_name.as_ref());
+        Some(match pod.spec.as_ref()?.node_name.clone().filter(|node| !node.is_empty()) {
+            Some(node) => Self {
+                stage: if pod::is_unallocated(pod) { Stage::Unallocated } else { Stage::Allocated },
+                node: Some(node),
+                plan: Plan::of(pod),
+                ..info
+            },
+            None => Self {
+                nominated: by_scheduler.or(pod.annotations().get(NOMINATED_NODE_ANNOTATION)).cloned(),
+                requested_compute_limit: requested_compute_limit(pod),
+                version: version(pod),
+                ..info
+            },
+        })
+    }
+
+    /// The node on which it is bound, reserved or nominated.
+    pub fn reserved_node(&self) -> Option<&str> {
+        self.node.as_deref().or(self.nominated.as_deref().filter(|_| !self.nomination_expired && !self.terminating))
+    }
+}
+
+/// Admission writes the annotation only into a pod whose containers read it.
+fn requested_compute_limit(pod: &Pod) -> Option<u32> {
+    pod.annotations().get(COMPUTE_LIMIT_ANNOTATION)?;
+    Record::of(pod)?.share?.spec.requested_compute_limit()
+}
+
+/// The resource version as a number. Among pods, a later change has a greater one.
+pub fn version(pod: &Pod) -> u64 {
+    pod.metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or(0)
+}

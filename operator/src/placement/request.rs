@@ -1,0 +1,98 @@
+//! What a pod needs of a node's GPUs, read from its resources and from the share that it was admitted to.
+
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
+
+use gpushare_api::{
+    names::{MEMORY_RESOURCE, SIDECAR_RESOURCE, WHOLE_RESOURCE},
+    pod,
+    record::Record,
+    share::{Isolation, Placement},
+};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use crate::gpu_model;
+
+#[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
+pub struct GpuRequest {
+    pub namespace: String,
+    /// As `namespace/name`.
+    pub share: Option<Arc<str>>,
+    /// One of 64 bits, chosen by a hash of `share`: a cheap first test of whether two pods are of one share.
+    pub share_bit: u64,
+    /// The GiB of each share container. They all go on one GPU.
+    pub sizes: Vec<u32>,
+    /// The sum of `sizes`.
+    pub gib: u32,
+    /// The number of whole GPUs.
+    pub whole: u32,
+    pub sidecars: u32,
+    pub spread: bool,
+    pub same_gpu: bool,
+    pub isolated: bool,
+    /// The share's `gpuModels`, normalized by [`gpu_model`].
+    pub models: Vec<String>,
+    pub priority: i32,
+    pub preempts: bool,
+}
+
+impl GpuRequest {
+    pub fn of(pod: &Pod, whole_resource: &str) -> Self {
+        let namespace = pod.namespace().unwrap_or_default();
+        let sizes: Vec<_> = pod::requests(pod, MEMORY_RESOURCE).map(|(_, gib)| gib).collect();
+        let share = Record::of(pod).and_then(|record| record.share).filter(|_| !sizes.is_empty());
+        let settings = share.as_ref().map(|share| &share.spec);
+        let placement = settings.and_then(|settings| settings.placement);
+        let spec = pod.spec.as_ref();
+        let name: Option<Arc<str>> = share.as_ref().map(|share| format!("{namespace}/{}", share.name).into());
+        Self {
+            share_bit: 1 << (BuildHasherDefault::<DefaultHasher>::default().hash_one(&name) % 64),
+            share: name,
+            namespace,
+            gib: sizes.iter().fold(0, |sum, gib| sum.saturating_add(*gib)),
+            sizes,
+            whole: whole_resources(pod, whole_resource).fold(0, |sum, name| sum.saturating_add(peak(pod, name))),
+            sidecars: peak(pod, SIDECAR_RESOURCE),
+            spread: placement == Some(Placement::Spread),
+            same_gpu: placement == Some(Placement::SameGpu),
+            isolated: settings.is_some_and(|settings| settings.isolation == Some(Isolation::PerShare)),
+            models: settings
+                .iter()
+                .flat_map(|settings| &settings.gpu_models)
+                .map(|model| gpu_model::normalize(model))
+                .collect(),
+            priority: spec.and_then(|spec| spec.priority).unwrap_or(0),
+            preempts: spec.is_none_or(|spec| spec.preemption_policy.as_deref() != Some("Never")),
+        }
+    }
+
+    /// `model` is normalized by [`gpu_model`].
+    pub fn accepts(&self, model: &str) -> bool {
+        gpu_model::matches(&self.models, model)
+    }
+}
+
+/// The resource names under which the pod may have whole GPUs. A pod that was bound before the chart's
+/// `wholeGpuResource` was changed still has the default name.
+pub(super) fn whole_resources<'a>(pod: &Pod, configured: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
+    let bound = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).is_some_and(|node| !node.is_empty());
+    std::iter::once(configured).chain((bound && configured != WHOLE_RESOURCE).then_some(WHOLE_RESOURCE))
+}
+
+/// The most that the pod holds at once. The kubelet reuses a plain init container's devices for the containers after
+/// it.
+fn peak(pod: &Pod, resource: &str) -> u32 {
+    let inits = pod.spec.as_ref().and_then(|spec| spec.init_containers.as_ref()).map_or(0, Vec::len);
+    let (mut held, mut most) = (0u32, 0);
+    for (index, container) in pod::containers(pod).enumerate() {
+        let now = held.saturating_add(pod::amount(container, resource));
+        most = most.max(now);
+        if index >= inits || container.restart_policy.as_deref() == Some("Always") {
+            held = now;
+        }
+    }
+    most
+}
