@@ -5,21 +5,38 @@
 //! - [`pod`]: what a pod requests. [`record`] and [`plan`]: what admission and placement write into its annotations.
 //! - [`compute_limit`]: which compute limits are safe on which GPU.
 //! - [`names`], [`condition`] and [`reason`]: labels, variables and paths, and the parts of conditions and events.
+//! - [`gpu`] and [`memory`]: the states of a GPU, and the amounts of memory that follow from a share's size.
+//! - [`sidecar`] and [`net`]: what the plugin sends to a sidecar, and the addresses on which servers listen.
+//!
+//! The modules that use Kubernetes' types need the default feature `kubernetes`. `node/` and the sidecar turn it off.
 
 #![forbid(unsafe_code)]
 
 pub mod compute_limit;
+#[cfg(feature = "kubernetes")]
 pub mod condition;
+pub mod gpu;
+pub mod memory;
 pub mod names;
+pub mod net;
+#[cfg(feature = "kubernetes")]
 pub mod node;
+#[cfg(feature = "kubernetes")]
 pub mod plan;
+#[cfg(feature = "kubernetes")]
 pub mod pod;
 pub mod reason;
+#[cfg(feature = "kubernetes")]
 pub mod record;
+#[cfg(feature = "kubernetes")]
 pub mod share;
+#[cfg(feature = "kubernetes")]
 pub mod share_status;
+pub mod sidecar;
 pub mod size;
 
+#[cfg(feature = "kubernetes")]
 pub use node::GpuNode;
+#[cfg(feature = "kubernetes")]
 pub use share::{GpuShare, GpuShareSpec};
 pub use size::Size;

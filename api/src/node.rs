@@ -5,6 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use crate::gpu::{Health, MAX_CONTEXTS, Mode, MpsState};
 use crate::{
     compute_limit::{Chip, Safety},
     condition,
@@ -14,9 +15,6 @@ use crate::{
 pub const KILL_PROTECTION: &str = "KillProtection";
 /// Condition, written by the operator: whether the keeper is the one that the installed chart describes.
 pub const KEEPER_UP_TO_DATE: &str = "KeeperUpToDate";
-
-/// The most CUDA contexts that one MPS server takes.
-pub const MAX_CONTEXTS: u32 = 48;
 
 /// Empty: a node is configured by its labels.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -168,31 +166,6 @@ pub struct Tenant {
     pub processes: u32,
     /// Attached: every CUDA process goes through MPS. Outside: at least one does not. Idle: there is none.
     pub mps: Attachment,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
-pub enum Health {
-    #[default]
-    Starting,
-    Healthy,
-    Faulted,
-    Failed,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
-pub enum Mode {
-    #[default]
-    Free,
-    Shared,
-    Whole,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
-pub enum MpsState {
-    #[default]
-    Down,
-    Active,
-    Fault,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]

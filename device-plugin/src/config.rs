@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use gpushare_api::names::WHOLE_RESOURCE;
-
-use crate::{driver::Search, layout::Layout};
+use gpushare_node::{driver::DriverSearch, state_dir::StateDir};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Config {
@@ -12,9 +11,9 @@ pub struct Config {
     #[arg(long, env = "NODE_NAME")]
     pub node_name: String,
     #[command(flatten)]
-    pub layout: Layout,
+    pub state_dir: StateDir,
     #[command(flatten)]
-    pub search: Search,
+    pub driver_search: DriverSearch,
     /// How the driver reaches a container.
     #[arg(long, value_enum, ignore_case = true, default_value_t = Injection::Auto)]
     pub injection: Injection,

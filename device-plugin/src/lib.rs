@@ -1,26 +1,34 @@
-//! Everything that runs on a GPU node: the device plugin and the [`keeper`].
+//! The device plugin. It connects Kubernetes to `gpushare_node`, which runs the GPUs themselves.
 //!
-//! The plugin is a set of tasks around one [`state::State`]. `monitor` (one task for each GPU), `holdings` and
-//! `node` fill it in; `kubelet`, `report` and `pod_socket` show it to the kubelet, the API server and the sidecars.
-//! What they decide is in pure functions: [`allocation`], `monitor::{health, usage}`, `report::status`.
+//! [`run`] starts a set of tasks that share one `state`. These write to it:
+//!
+//! - `watch` follows the node and its pods, and asks `pod_resources` which container has which GPU.
+//! - `gpus` starts a monitor for each GPU, whose `frontend` stores its status. `cgroup` tells it whose a process is.
+//!
+//! These read from it:
+//!
+//! - `kubelet` serves the device plugin API. Its answers come from [`allocation`].
+//! - `report` writes the GpuNode, events and metrics.
+//! - `sidecar_socket` tells each pod's sidecar about its GPU.
+//!
+//! For a new pod the kubelet calls `GetPreferredAllocation` and `Allocate` once. Before every start of a container it
+//! calls `PreStartContainer`, which returns when the GPU's monitor says that the container may start.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
 pub mod allocation;
+mod cgroup;
 pub mod config;
-pub mod driver;
 #[cfg(test)]
 mod fixtures;
-pub mod gpu;
-mod holdings;
-pub mod keeper;
+mod frontend;
+mod gpus;
 mod kubelet;
-pub mod layout;
-mod monitor;
-mod node;
-pub mod plugin;
-mod pod_socket;
-mod process;
+mod pod_resources;
+mod proto;
 mod report;
-mod spawn_safe;
+pub mod run;
+mod sidecar_socket;
 mod state;
+mod tasks;
+mod watch;

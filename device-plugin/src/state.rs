@@ -1,25 +1,28 @@
-//! What the plugin knows, and the handles that its tasks share.
+//! The state that all tasks of the plugin share. A task that changes it wakes those that have subscribed to it.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use gpushare_api::{
-    condition::Verdict,
-    node::{Health, Mode, MpsState},
+use gpushare_api::node::Mode;
+use gpushare_node::{
+    allocation::{Allocation, AllocationId},
+    monitor::{GpuStatus, StartGate},
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, runtime::reflector::Store};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Mutex, Notify, watch};
 
-use crate::{allocation::compute_limit, config::Config, gpu::Card};
+use crate::config::Config;
 
 pub struct Plugin {
     pub config: Config,
     pub client: Client,
-    /// This node's pods, a little late.
+    /// A cache of this node's pods.
     pub pods: Store<Pod>,
     pub state: watch::Sender<State>,
-    /// Wakes the task that asks the kubelet who holds what.
-    pub holdings_stale: Notify,
+    /// Wakes the task that asks the kubelet for the allocations.
+    pub allocations_stale: Notify,
+    /// By the GPU's UUID.
+    pub start_gates: Mutex<BTreeMap<String, StartGate>>,
 }
 
 impl Plugin {
@@ -43,82 +46,42 @@ pub struct State {
     /// The GpuNode's UID, once it exists.
     pub gpu_node_uid: Option<String>,
     pub fixed_mode: Option<Mode>,
-    /// How another plugin shows that it hands out these GPUs.
-    pub rival: Option<String>,
-    /// For each resource, how many device lists the kubelet is reading.
-    pub streams: [usize; 3],
+    /// The evidence, if any, that another device plugin hands out these GPUs.
+    pub other_plugin: Option<String>,
+    /// For each resource, the number of `ListAndWatch` streams that the kubelet has open.
+    pub open_streams: [usize; 3],
     pub stopping: bool,
-    /// Every GPU has been tried, so one that is not among `gpus` cannot be read.
-    pub surveyed: bool,
+    /// NVML has been asked about every GPU, so one that is not in `gpus` is unreadable.
+    pub gpus_listed: bool,
     /// By index.
-    pub gpus: BTreeMap<u32, GpuState>,
+    pub gpus: BTreeMap<u32, GpuStatus>,
     /// `None` until the kubelet has been asked.
-    pub holdings: Option<Vec<Holding>>,
-    /// What has happened to each pod, by UID.
-    pub history: BTreeMap<String, VecDeque<String>>,
+    pub allocations: Option<Vec<ContainerAllocation>>,
+    /// The latest events of each pod, by UID, for its sidecar's log.
+    pub pod_events: BTreeMap<String, VecDeque<String>>,
 }
 
 impl State {
     pub fn is_registered(&self) -> bool {
-        self.streams.iter().all(|count| *count > 0)
+        self.open_streams.iter().all(|count| *count > 0)
     }
 
-    pub fn holdings(&self) -> &[Holding] {
-        self.holdings.as_deref().unwrap_or_default()
+    pub fn allocations(&self) -> &[ContainerAllocation] {
+        self.allocations.as_deref().unwrap_or_default()
     }
 
-    pub fn holdings_on<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = &'a Holding> {
-        self.holdings().iter().filter(move |holding| holding.gpu == gpu)
+    pub fn allocations_on<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = &'a ContainerAllocation> {
+        self.allocations().iter().filter(move |allocation| allocation.gpu == gpu)
     }
 
-    pub fn gpu(&self, uuid: &str) -> Option<&GpuState> {
-        self.gpus.values().find(|gpu| gpu.card.uuid == uuid)
+    pub fn gpu(&self, uuid: &str) -> Option<&GpuStatus> {
+        self.gpus.values().find(|gpu| gpu.info.uuid == uuid)
     }
 }
 
+/// One container's allocation on one GPU, from the kubelet's record and the container's pod.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct GpuState {
-    pub card: Card,
-    pub health: Health,
-    /// Why it is not healthy.
-    pub message: Option<String>,
-    /// It is known not to work for the pods on it, rather than in doubt.
-    pub broken: bool,
-    /// The health check has passed since the plugin started.
-    pub proven: bool,
-    /// The health check has had its first try, or needs none.
-    pub checked: bool,
-    pub mps: MpsState,
-    pub protection: Option<Verdict>,
-    pub used_mib: u64,
-    pub utilization_percent: Option<u32>,
-    pub faults: u64,
-    pub usage: BTreeMap<ContainerKey, Usage>,
-}
-
-impl GpuState {
-    /// How events and logs name the GPU.
-    pub fn title(&self) -> String {
-        format!("GPU {} ({})", self.card.index, self.card.uuid)
-    }
-}
-
-/// A pod's UID and the name of one of its containers.
-pub type ContainerKey = (String, String);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
-    pub used_mib: u64,
-    pub peak_mib: u64,
-    pub processes: u32,
-    pub outside_mps: u32,
-    /// Processes ended for taking the container past its share.
-    pub kills: u64,
-}
-
-/// One container's hold on one GPU, by the kubelet's record.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Holding {
+pub struct ContainerAllocation {
     pub gpu: String,
     pub namespace: String,
     pub pod: String,
@@ -129,18 +92,35 @@ pub struct Holding {
     /// `None` for the whole GPU.
     pub gib: Option<u32>,
     pub share: Option<String>,
-    pub compute_limit: compute_limit::Source,
+    pub compute_limit: LimitSource,
     /// The share's `memoryPerProcess`.
-    pub process_limit: Option<String>,
+    pub memory_per_process: Option<String>,
     pub low_priority: bool,
 }
 
-impl Holding {
-    pub fn key(&self) -> ContainerKey {
-        (self.pod_uid.clone(), self.container.clone())
+impl ContainerAllocation {
+    pub fn id(&self) -> AllocationId {
+        AllocationId { workload: self.pod_uid.clone(), container: self.container.clone() }
+    }
+
+    /// The part that a GPU's monitor needs.
+    pub fn for_monitor(&self) -> Allocation {
+        Allocation { id: self.id(), container_id: self.container_id.clone(), memory_gib: self.gib }
     }
 
     pub fn mode(&self) -> Mode {
         if self.gib.is_some() { Mode::Shared } else { Mode::Whole }
     }
+}
+
+/// Where a container's compute limit comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum LimitSource {
+    /// Its pod sets none, so Allocate's applies.
+    #[default]
+    Default,
+    /// Its share asks for `requested`, and admission or placement has made that `percent`.
+    Share { requested: u32, percent: u32 },
+    /// Its own `env`. `None`: the value is not a whole percentage written in the pod.
+    Container(Option<u32>),
 }

@@ -99,3 +99,18 @@ def test_a_process_that_fills_its_share_exactly_is_left_alone(ns, node):
     full.report()
     wait_for(lambda: gpu_status(node)["tenants"][0]["usedMib"] == 2048, "the plugin to have seen it full")
     assert (full.phase(), full.events("GpuMemoryExceeded")) == ("Running", [])
+
+
+def test_repeated_overruns_are_counted_in_one_event(ns):
+    ns.share("two", memory="2Gi")
+    code = """
+        del os.environ["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"]
+        for mib in range(2100, 3000, 10):
+            if os.fork() == 0:
+                Gpu().allocate(mib)
+                idle()
+            os.wait()
+    """
+    pod = ns.pod("supervisor", code, share="two")
+    wait_for(lambda: pod.events("GpuMemoryExceeded")[0]["series"]["count"] >= 2, "the event to have repeated")
+    assert len(pod.events("GpuMemoryExceeded")) == 1

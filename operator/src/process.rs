@@ -1,8 +1,7 @@
 //! What a server asks of the operating system: a port, and word of when to stop.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-
 use anyhow::Context;
+use gpushare_api::net::all_interfaces;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -10,8 +9,7 @@ use tokio::{
 
 /// Listens on all of the pod's addresses, of both families where the node has IPv6.
 pub async fn listen(port: u16) -> anyhow::Result<TcpListener> {
-    let addresses = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))];
-    TcpListener::bind(&addresses[..]).await.with_context(|| format!("listen on port {port}"))
+    TcpListener::bind(&all_interfaces(port)[..]).await.with_context(|| format!("listen on port {port}"))
 }
 
 /// Ends at the first SIGTERM or SIGINT.

@@ -1,14 +1,14 @@
-//! Speaks for the GPU inside a share pod. It is in every such pod, so it stays very small.
+//! The sidecar of a share pod. It reads the device plugin's updates from the node's socket, and turns them into log
+//! lines and the pod's readiness. Every share pod has one, so it stays very small.
 //!
 //! - `run` logs what the pod got and what happens to it, and closes its readiness port while the GPU is faulted.
-//! - `wait`, its postStart hook, holds the application back until the GPU is healthy.
-//! - `ready` fails while the GPU is faulted: the readiness probe of a pod that has no port to spare.
+//! - `wait` is its postStart hook. It delays the application's start until the GPU is healthy.
+//! - `ready` fails while the GPU is faulted. It is the readiness probe of a pod that has no free port.
 
 #![forbid(unsafe_code)]
 
-mod beacon;
-mod line;
 mod log;
+mod readiness_port;
 
 use std::{
     env,
@@ -20,25 +20,25 @@ use std::{
     time::{Duration, Instant},
 };
 
+use gpushare_api::{
+    names::NODE_MOUNT,
+    sidecar::{Message, READINESS_PORT_ENV, Readiness, SOCKET_NAME},
+};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::{
-    line::{Line, Verdict},
-    log::Log,
-};
+use crate::log::LogFilter;
 
-const SOCKET: &str = "/run/gpushare/node/plugin.sock";
-const PORT_VARIABLE: &str = "GPUSHARE_READINESS_PORT";
-const AWAY: &str = "the node's device plugin is away, which by itself does not affect running CUDA processes";
-/// A hook that hangs also holds up its pod's deletion. When it gives up, the kubelet starts the sidecar again.
-const LONGEST_WAIT: Duration = Duration::from_secs(45);
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const PLUGIN_DOWN: &str = "the node's device plugin is away, which by itself does not affect running CUDA processes";
+/// A hook that hangs also delays its pod's deletion. When it gives up, the kubelet starts the sidecar again.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(45);
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What the plugin says, until it hangs up or is silent for `patience`. Nothing, if it is away.
-fn listen(patience: Option<Duration>) -> impl Iterator<Item = Line> {
-    let stream = UnixStream::connect(SOCKET).and_then(|stream| stream.set_read_timeout(patience).map(|()| stream));
-    let texts = stream.into_iter().flat_map(|stream| BufReader::new(stream).lines().map_while(Result::ok));
-    texts.filter_map(|text| Line::parse(&text))
+/// The plugin's messages, until it disconnects or is silent for `timeout`. There are none while it is down.
+fn receive(timeout: Option<Duration>) -> impl Iterator<Item = Message> {
+    let stream = UnixStream::connect(format!("{NODE_MOUNT}/{SOCKET_NAME}"))
+        .and_then(|stream| stream.set_read_timeout(timeout).map(|()| stream));
+    let lines = stream.into_iter().flat_map(|stream| BufReader::new(stream).lines().map_while(Result::ok));
+    lines.filter_map(|line| Message::parse(&line))
 }
 
 fn run() -> io::Result<()> {
@@ -46,23 +46,23 @@ fn run() -> io::Result<()> {
     for signal in [SIGTERM, SIGINT] {
         signal_hook::flag::register_conditional_shutdown(signal, 0, Arc::new(AtomicBool::new(true)))?;
     }
-    let (tell_beacon, readiness) = mpsc::channel();
-    if let Ok(port) = env::var(PORT_VARIABLE) {
-        let port = port.parse().map_err(|_| io::Error::other(format!("{PORT_VARIABLE} must be a port number")))?;
-        thread::spawn(move || beacon::shine(port, &readiness));
+    let (set_ready, readiness) = mpsc::channel();
+    if let Ok(port) = env::var(READINESS_PORT_ENV) {
+        let port = port.parse().map_err(|_| io::Error::other(format!("{READINESS_PORT_ENV} must be a port number")))?;
+        thread::spawn(move || readiness_port::serve(port, &readiness));
     } else {
         drop(readiness);
     }
-    let mut log = Log::default();
+    let mut log = LogFilter::default();
     loop {
-        for line in listen(None).chain([Line::Verdict(Verdict::Pending, AWAY.into())]) {
-            // Doubt changes nothing, either way.
-            if let Line::Verdict(verdict @ (Verdict::Ready | Verdict::Unready), _) = line {
-                // With no port, no one listens.
-                let _ = tell_beacon.send(verdict == Verdict::Ready);
+        for message in receive(None).chain([Message::Status(Readiness::Pending, PLUGIN_DOWN.into())]) {
+            // `Pending` leaves the port as it is.
+            if let Message::Status(status @ (Readiness::Ready | Readiness::Unready), _) = message {
+                // This fails if the sidecar has no port, which is harmless.
+                let _ = set_ready.send(status == Readiness::Ready);
             }
-            if let Some(news) = log.news(line) {
-                println!("{news}");
+            if let Some(text) = log.next_line(message) {
+                println!("{text}");
             }
         }
         thread::sleep(Duration::from_secs(1));
@@ -70,14 +70,14 @@ fn run() -> io::Result<()> {
 }
 
 fn wait() -> Result<(), String> {
-    let deadline = Instant::now() + LONGEST_WAIT;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     let mut reason = "the node's device plugin does not answer".to_owned();
     while Instant::now() < deadline {
-        for line in listen(Some(ANSWER_PATIENCE)).take_while(|_| Instant::now() < deadline) {
-            match line {
-                Line::Verdict(Verdict::Ready, _) => return Ok(()),
-                Line::Verdict(_, text) => reason = text,
-                Line::Note(_) => {}
+        for message in receive(Some(READ_TIMEOUT)).take_while(|_| Instant::now() < deadline) {
+            match message {
+                Message::Status(Readiness::Ready, _) => return Ok(()),
+                Message::Status(_, text) => reason = text,
+                Message::Note(_) => {}
             }
         }
         thread::sleep(Duration::from_millis(200));
@@ -85,10 +85,10 @@ fn wait() -> Result<(), String> {
     Err(format!("the pod's containers are held back: {reason}"))
 }
 
-/// Only the plugin's word makes a pod unready: its absence says nothing about the GPU.
+/// Fails only if the plugin says `unready`. A plugin that is down says nothing about the GPU.
 fn ready() -> Result<(), String> {
-    match listen(Some(ANSWER_PATIENCE)).find(|line| matches!(line, Line::Verdict(..))) {
-        Some(Line::Verdict(Verdict::Unready, text)) => Err(text),
+    match receive(Some(READ_TIMEOUT)).find(|message| matches!(message, Message::Status(..))) {
+        Some(Message::Status(Readiness::Unready, text)) => Err(text),
         _ => Ok(()),
     }
 }

@@ -7,7 +7,9 @@ metadata:
 rules:
   # The plans and settings of its node's pods, and its node's mode label.
   - {apiGroups: [""], resources: [pods, nodes], verbs: [list, watch]}
-  # Memory limits, processes outside MPS, and faults.
+  # Events about memory limits, processes outside MPS, and faults. A repeat is a patch.
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  # The same, for a plugin of release 0.1 that an upgrade has not yet replaced.
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # Its GpuNode. The policy below keeps it from any other.
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [get, create]}

@@ -1,66 +1,52 @@
-//! The compute limit of a share container: the default that Allocate gives it, and how the one in force is reported.
+//! Works out the compute limit that applies to a share container, whether it is safe, and why it is not the one that
+//! was asked for.
 
 use gpushare_api::{
     compute_limit::{NO_LIMIT, Safety},
     names::COMPUTE_LIMIT_ENV,
 };
+use gpushare_node::{client_env::default_compute_percent, gpu::GpuInfo};
 
-use crate::gpu::Card;
-
-/// Where a container's limit comes from.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Source {
-    /// Its pod sets none, so Allocate's applies.
-    #[default]
-    Default,
-    /// Its share asks for `requested`, and admission or placement has made that `percent`.
-    Share { requested: u32, percent: u32 },
-    /// Its own `env`. `None`: the value is not a whole percentage that stands in the pod.
-    Container(Option<u32>),
-}
+use crate::state::LimitSource;
 
 /// The limit that applies to a container.
 #[derive(Clone, Debug, PartialEq)]
-pub struct InForce {
+pub struct EffectiveLimit {
     pub percent: Option<u32>,
     pub safety: Safety,
     /// Why it is not the one that was asked for, or is not known to be safe.
     pub message: Option<String>,
 }
 
-/// The steps by which the default grows for a large share.
-const STEPS: [u32; 3] = [25, 50, NO_LIMIT];
-
-/// The limit of a share that sets none: safe on the card, and never less than the share's fraction of its memory.
-pub fn default_percent(chart_default: u32, gib: u32, card: &Card) -> u32 {
-    let fraction = (100 * gib).div_ceil(card.shareable_gib().max(1));
-    let mut candidates = [chart_default].into_iter().chain(STEPS).map(|percent| card.chip.default_limit(percent));
-    candidates.find(|percent| *percent >= fraction).unwrap_or(NO_LIMIT)
-}
-
 /// `reported` is the limit in the GpuNode: a container keeps the default that it was allocated with, whatever the
 /// chart's default or this plugin's choice would be now.
-pub fn in_force(source: Source, reported: Option<u32>, chart_default: u32, gib: u32, card: &Card) -> InForce {
+pub fn effective(
+    source: LimitSource,
+    reported: Option<u32>,
+    chart_default: u32,
+    gib: u32,
+    gpu: &GpuInfo,
+) -> EffectiveLimit {
     let (percent, difference) = match source {
-        Source::Default => {
-            let current = default_percent(chart_default, gib, card);
+        LimitSource::Default => {
+            let current = default_compute_percent(chart_default, gib, gpu);
             let percent = reported.unwrap_or(current);
-            (Some(percent), (percent == current).then(|| why_not_the_default(percent, chart_default, card)).flatten())
+            (Some(percent), (percent == current).then(|| why_not_the_default(percent, chart_default, gpu)).flatten())
         }
-        Source::Share { requested, percent } => (Some(percent), why_not_the_request(percent, requested, card)),
-        Source::Container(percent) => (percent, Some(format!("the container sets {COMPUTE_LIMIT_ENV} itself"))),
+        LimitSource::Share { requested, percent } => (Some(percent), why_not_the_request(percent, requested, gpu)),
+        LimitSource::Container(percent) => (percent, Some(format!("the container sets {COMPUTE_LIMIT_ENV} itself"))),
     };
     let safety = match percent {
-        Some(percent) => card.chip.safety(percent),
-        None if (1..NO_LIMIT).all(|percent| card.chip.safety(percent) == Safety::Safe) => Safety::Safe,
+        Some(percent) => gpu.chip.safety(percent),
+        None if (1..NO_LIMIT).all(|percent| gpu.chip.safety(percent) == Safety::Safe) => Safety::Safe,
         None => Safety::Untested,
     };
     let reasons = Vec::from_iter(difference.into_iter().chain(warning(safety, percent)));
-    InForce { percent, safety, message: (!reasons.is_empty()).then(|| reasons.join("; ")) }
+    EffectiveLimit { percent, safety, message: (!reasons.is_empty()).then(|| reasons.join("; ")) }
 }
 
-fn why_not_the_default(percent: u32, chart_default: u32, card: &Card) -> Option<String> {
-    let why = match card.chip.safety(chart_default) {
+fn why_not_the_default(percent: u32, chart_default: u32, gpu: &GpuInfo) -> Option<String> {
+    let why = match gpu.chip.safety(chart_default) {
         Safety::Safe => "is less than the share's part of the GPU's memory",
         Safety::Untested => "is untested on this GPU, and could make cuBLAS give wrong results",
         Safety::Unsafe => "would make cuBLAS give wrong results on this GPU",
@@ -68,8 +54,8 @@ fn why_not_the_default(percent: u32, chart_default: u32, card: &Card) -> Option<
     (percent != chart_default).then(|| format!("the chart's default of {chart_default} % {why}"))
 }
 
-fn why_not_the_request(percent: u32, requested: u32, card: &Card) -> Option<String> {
-    let place = match card.chip.safety(requested) {
+fn why_not_the_request(percent: u32, requested: u32, gpu: &GpuInfo) -> Option<String> {
+    let place = match gpu.chip.safety(requested) {
         Safety::Unsafe => "this GPU",
         _ => "some GPUs, and the pod's GPU was not known when it was bound",
     };
@@ -98,46 +84,46 @@ mod tests {
     use gpushare_api::compute_limit::Chip;
 
     use super::*;
-    use crate::fixtures::card;
+    use crate::fixtures::gpu_info;
 
-    fn card_of(major: u32, sm_count: u32) -> Card {
-        Card { chip: Chip { compute_capability: Some((major, 0)), sm_count: Some(sm_count) }, ..card(0) }
+    fn gpu_with(major: u32, sm_count: u32) -> GpuInfo {
+        GpuInfo { chip: Chip { compute_capability: Some((major, 0)), sm_count: Some(sm_count) }, ..gpu_info(0) }
     }
 
     #[test]
     fn the_default_cap_grows_with_a_large_share() {
-        assert_eq!([1, 7, 8, 15].map(|gib| default_percent(50, gib, &card(0))), [50, 50, 100, 100]);
-        assert_eq!([1, 2, 4].map(|gib| default_percent(12, gib, &card(0))), [12, 25, 50]);
+        assert_eq!([1, 7, 8, 15].map(|gib| default_compute_percent(50, gib, &gpu_info(0))), [50, 50, 100, 100]);
+        assert_eq!([1, 2, 4].map(|gib| default_compute_percent(12, gib, &gpu_info(0))), [12, 25, 50]);
     }
 
     #[test]
     fn the_default_cap_is_safe_on_its_card() {
-        let cards = [card_of(8, 108), card_of(9, 132), card_of(9, 114), card_of(10, 148)];
-        assert_eq!(cards.each_ref().map(|card| default_percent(43, 1, card)), [43, 27, 100, 100]);
-        assert_eq!(cards.each_ref().map(|card| default_percent(43, 6, card)), [43, 50, 100, 100]);
+        let gpus = [gpu_with(8, 108), gpu_with(9, 132), gpu_with(9, 114), gpu_with(10, 148)];
+        assert_eq!(gpus.each_ref().map(|gpu| default_compute_percent(43, 1, gpu)), [43, 27, 100, 100]);
+        assert_eq!(gpus.each_ref().map(|gpu| default_compute_percent(43, 6, gpu)), [43, 50, 100, 100]);
     }
 
     #[test]
     fn a_cap_that_differs_or_is_not_safe_says_why() {
         use Safety::*;
-        let (a100, h100, pcie) = (card_of(8, 108), card_of(9, 132), card_of(9, 114));
-        let share = |requested, percent| Source::Share { requested, percent };
-        for (source, reported, card, percent, safety, says) in [
-            (Source::Default, None, &h100, Some(50), Safe, None),
-            (Source::Default, None, &pcie, Some(100), Safe, Some("default of 50 % is untested")),
-            (Source::Default, Some(50), &pcie, Some(50), Untested, Some("cap of 50 % is untested")),
-            (Source::Default, Some(33), &h100, Some(33), Unsafe, Some("replace the pod")),
+        let (a100, h100, pcie) = (gpu_with(8, 108), gpu_with(9, 132), gpu_with(9, 114));
+        let share = |requested, percent| LimitSource::Share { requested, percent };
+        for (source, reported, gpu, percent, safety, says) in [
+            (LimitSource::Default, None, &h100, Some(50), Safe, None),
+            (LimitSource::Default, None, &pcie, Some(100), Safe, Some("default of 50 % is untested")),
+            (LimitSource::Default, Some(50), &pcie, Some(50), Untested, Some("cap of 50 % is untested")),
+            (LimitSource::Default, Some(33), &h100, Some(33), Unsafe, Some("replace the pod")),
             (share(43, 43), None, &a100, Some(43), Safe, None),
             (share(43, 27), None, &a100, Some(27), Safe, Some("GPU was not known")),
             (share(43, 27), None, &h100, Some(27), Safe, Some("43 % would make cuBLAS give wrong results on this")),
             (share(43, 43), None, &h100, Some(43), Unsafe, Some("replace the pod")),
             (share(43, 43), None, &pcie, Some(43), Untested, Some("compare your model's answers")),
-            (Source::Container(Some(43)), None, &h100, Some(43), Unsafe, Some("itself; a compute cap of 43 %")),
-            (Source::Container(None), Some(50), &h100, None, Untested, Some("cannot be checked")),
-            (Source::Container(None), None, &a100, None, Safe, Some("itself")),
+            (LimitSource::Container(Some(43)), None, &h100, Some(43), Unsafe, Some("itself; a compute cap of 43 %")),
+            (LimitSource::Container(None), Some(50), &h100, None, Untested, Some("cannot be checked")),
+            (LimitSource::Container(None), None, &a100, None, Safe, Some("itself")),
         ] {
-            let found = in_force(source, reported, 50, 4, card);
-            assert_eq!((found.percent, found.safety), (percent, safety), "{source:?} on {:?}", card.chip);
+            let found = effective(source, reported, 50, 4, gpu);
+            assert_eq!((found.percent, found.safety), (percent, safety), "{source:?} on {:?}", gpu.chip);
             assert_eq!(found.message.is_some(), says.is_some(), "{found:?}");
             assert!(found.message.iter().zip(says).all(|(message, says)| message.contains(says)), "{found:?}");
         }

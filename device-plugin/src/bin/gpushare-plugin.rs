@@ -1,7 +1,8 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use gpushare_device_plugin::{config::Config, gpu::probe, plugin};
+use gpushare_device_plugin::{config::Config, run::run};
+use gpushare_node::health_check;
 
 /// Offers a node's NVIDIA GPUs to the kubelet, whole and in shares.
 #[derive(Parser)]
@@ -15,10 +16,10 @@ enum Arguments {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse() {
-        Arguments::Check => probe::check(),
+        Arguments::Check => health_check::run_kernel(),
         Arguments::Run(config) => {
             tracing_subscriber::fmt().with_target(false).init();
-            plugin::run(*config)
+            run(*config)
         }
     };
     outcome.map_or_else(

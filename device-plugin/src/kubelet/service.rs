@@ -1,34 +1,34 @@
-//! Answers the kubelet's calls about one resource.
+//! Serves the device plugin API for one resource. Gathers what each call needs, and has `allocation` decide the answer.
 
-use std::{future::ready, path::PathBuf, sync::Arc};
+use std::{future::ready, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
 use gpushare_api::node::Health;
+use gpushare_node::driver::Driver;
 use k8s_openapi::api::core::v1::Pod;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
-use super::{
-    api::{device_plugin_server::DevicePlugin, *},
-    records,
-};
 use crate::{
     allocation::{
-        choose::{self, Cards},
-        grant::{self, Site},
-        ids,
-        offer::{self, Resource},
+        choose::{self, Candidate, Candidates},
+        device_ids,
+        device_list::{self, Resource},
+        response::{self, NodeSetup},
     },
-    driver::Driver,
-    holdings,
-    monitor::Gates,
-    state::{Holding, Plugin},
+    pod_resources,
+    proto::device_plugin::{device_plugin_server::DevicePlugin, *},
+    state::{ContainerAllocation, Plugin},
+    watch::pods,
 };
 
-pub const OPTIONS: Options = Options { wants_pre_start: true, has_preference: true };
+pub const OPTIONS: DevicePluginOptions =
+    DevicePluginOptions { pre_start_required: true, get_preferred_allocation_available: true };
+/// The kubelet waits 30 seconds for `PreStartContainer`, and then tries again.
+const PRE_START_TIMEOUT: Duration = Duration::from_secs(25);
 
 #[derive(Clone)]
 pub struct Service {
@@ -36,26 +36,25 @@ pub struct Service {
     pub resource: Resource,
     pub driver: Driver,
     pub spawn_safe: PathBuf,
-    pub gates: Gates,
 }
 
-/// Counts a device list as being read for as long as it lives.
-struct Reader(Service);
+/// Counts as an open `ListAndWatch` stream until it is dropped.
+struct OpenStream(Service);
 
-impl Reader {
+impl OpenStream {
     fn new(service: Service) -> Self {
-        service.plugin.state.send_modify(|state| state.streams[service.resource as usize] += 1);
+        service.plugin.state.send_modify(|state| state.open_streams[service.resource as usize] += 1);
         Self(service)
     }
 
     fn devices(&self) -> Vec<(String, bool)> {
-        offer::devices(&self.0.plugin.state.borrow(), self.0.resource)
+        device_list::devices(&self.0.plugin.state.borrow(), self.0.resource)
     }
 }
 
-impl Drop for Reader {
+impl Drop for OpenStream {
     fn drop(&mut self) {
-        self.0.plugin.state.send_modify(|state| state.streams[self.0.resource as usize] -= 1);
+        self.0.plugin.state.send_modify(|state| state.open_streams[self.0.resource as usize] -= 1);
     }
 }
 
@@ -64,50 +63,58 @@ impl Service {
         self.resource.name(&self.plugin.config)
     }
 
-    /// The node's pods and holdings at this moment or, if they cannot be had, as last seen: an error here would fail
-    /// the pod for good.
-    async fn tenancy(&self) -> (Vec<Pod>, Vec<Holding>) {
+    /// The node's pods and allocations at this moment or, if they cannot be had, as last seen: an error here would fail
+    /// the pod permanently.
+    async fn pods_and_allocations(&self) -> (Vec<Pod>, Vec<ContainerAllocation>) {
         let plugin = &self.plugin;
         let (pods, entries) =
-            tokio::join!(holdings::live_pods(plugin), records::list(&plugin.config.pod_resources_socket));
+            tokio::join!(pods::list_uncached(plugin), pod_resources::list(&plugin.config.pod_resources_socket));
         let pods = pods.unwrap_or_else(|error| {
             warn!("{error:#}");
             plugin.pods.state().iter().map(|pod| Pod::clone(pod)).collect()
         });
-        let holdings = match entries {
-            Ok(entries) => holdings::join(&entries, pods.iter(), &plugin.config.whole_resource),
+        let allocations = match entries {
+            Ok(entries) => pods::join(&entries, pods.iter(), &plugin.config.whole_resource),
             Err(error) => {
                 warn!("{error:#}");
-                plugin.state.borrow().holdings().to_vec()
+                plugin.state.borrow().allocations().to_vec()
             }
         };
-        (pods, holdings)
+        (pods, allocations)
     }
 
-    async fn prefer(&self, choice: Choice) -> Result<Selection, Status> {
-        let size = u32::try_from(choice.size).map_err(|_| Status::invalid_argument("a negative number of devices"))?;
-        // The devices of a finished init container are handed on, and must be part of the answer.
-        let mut ids = choice.required.clone();
+    async fn preferred_devices(&self, request: ContainerPreferredAllocationRequest) -> Result<Vec<String>, Status> {
+        let size = u32::try_from(request.allocation_size)
+            .map_err(|_| Status::invalid_argument("a negative number of devices"))?;
+        // The devices of a finished init container are reused, and must be part of the answer.
+        let mut ids = request.must_include_device_i_ds.clone();
         let missing = (size as usize).saturating_sub(ids.len());
-        let mut others: Vec<_> = choice.available.iter().filter(|id| !choice.required.contains(id)).cloned().collect();
+        let mut others: Vec<_> = request
+            .available_device_i_ds
+            .iter()
+            .filter(|id| !request.must_include_device_i_ds.contains(id))
+            .cloned()
+            .collect();
         if let Some(mode) = self.resource.mode() {
-            let (pods, holdings) = self.tenancy().await;
+            let (pods, allocations) = self.pods_and_allocations().await;
             let state = self.plugin.state.borrow();
-            let card = |(gpu, available): (&str, u32)| {
-                let held_otherwise = holdings.iter().any(|holding| holding.gpu == gpu && holding.mode() != mode);
+            let candidate = |(gpu, available): (&str, u32)| {
+                let in_other_mode =
+                    allocations.iter().any(|allocation| allocation.gpu == gpu && allocation.mode() != mode);
                 let healthy = state.gpu(gpu).is_some_and(|gpu| gpu.health == Health::Healthy);
-                (gpu.to_owned(), choose::Card { available, held_otherwise, healthy })
+                (gpu.to_owned(), Candidate { available, in_other_mode, healthy })
             };
-            let cards: Cards = ids::count_by_gpu(&choice.available).into_iter().map(card).collect();
+            let candidates: Candidates =
+                device_ids::count_by_gpu(&request.available_device_i_ds).into_iter().map(candidate).collect();
             let chosen = match self.resource {
-                Resource::Memory => choose::shared(&cards, &pods, size).map(|gpu| vec![gpu]),
-                _ => choose::whole(&cards, &pods, self.name(), size),
+                Resource::Memory => choose::shared(&candidates, &pods, size).map(|gpu| vec![gpu]),
+                _ => choose::whole(&candidates, &pods, self.name(), size),
             };
             let chosen = chosen.ok_or_else(|| self.no_room(size))?;
-            others.retain(|id| chosen.contains(&ids::gpu_of(id)));
+            others.retain(|id| chosen.contains(&device_ids::gpu_of(id)));
         }
         ids.extend(others.into_iter().take(missing));
-        Ok(Selection { ids })
+        Ok(ids)
     }
 
     fn no_room(&self, size: u32) -> Status {
@@ -120,11 +127,11 @@ impl Service {
         ))
     }
 
-    fn grant(&self, ids: &[String]) -> Result<Grant, Status> {
+    fn allocate_container(&self, ids: &[String]) -> Result<ContainerAllocateResponse, Status> {
         if self.resource == Resource::Sidecar {
-            return Ok(grant::sidecar(&self.plugin.config));
+            return Ok(response::sidecar(&self.plugin.config));
         }
-        let site = Site {
+        let setup = NodeSetup {
             config: &self.plugin.config,
             driver_root: &self.driver.root,
             driver_has_own_folder: self.driver.has_own_folder,
@@ -133,64 +140,75 @@ impl Service {
             spawn_safe: &self.spawn_safe,
         };
         let state = self.plugin.state.borrow();
-        let counts = ids::count_by_gpu(ids);
-        let card =
-            |uuid: &&str| state.gpu(uuid).map(|gpu| &gpu.card).ok_or_else(|| Status::not_found(format!("no {uuid}")));
-        let cards = counts.keys().map(card).collect::<Result<Vec<_>, _>>()?;
-        let grant = match (self.resource, &cards[..]) {
-            (Resource::Memory, [card]) => grant::share(&site, card, ids.len() as u32),
+        let counts = device_ids::count_by_gpu(ids);
+        let info =
+            |uuid: &&str| state.gpu(uuid).map(|gpu| &gpu.info).ok_or_else(|| Status::not_found(format!("no {uuid}")));
+        let gpus = counts.keys().map(info).collect::<Result<Vec<_>, _>>()?;
+        let response = match (self.resource, &gpus[..]) {
+            (Resource::Memory, [info]) => response::share(&setup, info, ids.len() as u32),
             (Resource::Memory, _) => return Err(self.no_room(ids.len() as u32)),
-            _ => grant::whole(&site, &cards),
+            _ => response::whole(&setup, &gpus),
         };
         info!(resource = self.name(), units = ?counts, "allocating");
-        grant.map_err(|error| Status::failed_precondition(error.to_string()))
+        response.map_err(|error| Status::failed_precondition(error.to_string()))
     }
 }
 
 #[tonic::async_trait]
 impl DevicePlugin for Service {
-    type ListAndWatchStream = BoxStream<'static, Result<DeviceList, Status>>;
+    type ListAndWatchStream = BoxStream<'static, Result<ListAndWatchResponse, Status>>;
 
-    async fn get_device_plugin_options(&self, _: Request<Nothing>) -> Result<Response<Options>, Status> {
+    async fn get_device_plugin_options(&self, _: Request<Empty>) -> Result<Response<DevicePluginOptions>, Status> {
         Ok(Response::new(OPTIONS))
     }
 
-    async fn list_and_watch(&self, _: Request<Nothing>) -> Result<Response<Self::ListAndWatchStream>, Status> {
-        let reader = Reader::new(self.clone());
+    async fn list_and_watch(&self, _: Request<Empty>) -> Result<Response<Self::ListAndWatchStream>, Status> {
+        let open_stream = OpenStream::new(self.clone());
         let mut sent = None;
         let changes = stream::unfold(self.plugin.state.subscribe(), async |mut state| {
             state.changed().await.ok().map(|()| ((), state))
         });
         // Each list makes the kubelet write its checkpoint, so only changes are sent.
         let lists = stream::once(ready(())).chain(changes).filter_map(move |()| {
-            let devices = reader.devices();
+            let devices = open_stream.devices();
             let changed = sent.replace(devices.clone()).as_ref() != Some(&devices);
             let device = |(id, healthy)| Device { id, health: if healthy { "Healthy" } else { "Unhealthy" }.into() };
-            ready(changed.then(|| Ok(DeviceList { devices: devices.into_iter().map(device).collect() })))
+            ready(changed.then(|| Ok(ListAndWatchResponse { devices: devices.into_iter().map(device).collect() })))
         });
         Ok(Response::new(lists.boxed()))
     }
 
-    async fn get_preferred_allocation(&self, request: Request<Choices>) -> Result<Response<Selections>, Status> {
-        let mut containers = Vec::new();
-        for choice in request.into_inner().containers {
-            containers.push(self.prefer(choice).await?);
+    async fn get_preferred_allocation(
+        &self,
+        request: Request<PreferredAllocationRequest>,
+    ) -> Result<Response<PreferredAllocationResponse>, Status> {
+        let mut container_responses = Vec::new();
+        for container in request.into_inner().container_requests {
+            let device_i_ds = self.preferred_devices(container).await?;
+            container_responses.push(ContainerPreferredAllocationResponse { device_i_ds });
         }
-        Ok(Response::new(Selections { containers }))
+        Ok(Response::new(PreferredAllocationResponse { container_responses }))
     }
 
-    async fn allocate(&self, request: Request<Selections>) -> Result<Response<Grants>, Status> {
-        let grants = request.get_ref().containers.iter().map(|selection| self.grant(&selection.ids));
-        Ok(Response::new(Grants { containers: grants.collect::<Result<_, _>>()? }))
+    async fn allocate(&self, request: Request<AllocateRequest>) -> Result<Response<AllocateResponse>, Status> {
+        let containers = request.get_ref().container_requests.iter();
+        let responses = containers.map(|container| self.allocate_container(&container.devices_ids));
+        Ok(Response::new(AllocateResponse { container_responses: responses.collect::<Result<_, _>>()? }))
     }
 
-    async fn pre_start_container(&self, request: Request<Selection>) -> Result<Response<Nothing>, Status> {
-        self.plugin.holdings_stale.notify_one();
+    async fn pre_start_container(
+        &self,
+        request: Request<PreStartContainerRequest>,
+    ) -> Result<Response<PreStartContainerResponse>, Status> {
+        self.plugin.allocations_stale.notify_one();
         if let Some(mode) = self.resource.mode() {
-            for gpu in ids::count_by_gpu(&request.get_ref().ids).into_keys() {
-                self.gates.pass(gpu, mode).await.map_err(Status::unavailable)?;
+            for gpu in device_ids::count_by_gpu(&request.get_ref().devices_ids).into_keys() {
+                let gate = self.plugin.start_gates.lock().await.get(gpu).cloned();
+                let gate = gate.ok_or_else(|| Status::unavailable(format!("{gpu} is not on this node")))?;
+                let waited = gate.wait(mode, PRE_START_TIMEOUT).await;
+                waited.map_err(|why| Status::unavailable(format!("waiting for {gpu}: {why}")))?;
             }
         }
-        Ok(Response::new(Nothing {}))
+        Ok(Response::new(PreStartContainerResponse {}))
     }
 }

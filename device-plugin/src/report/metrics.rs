@@ -1,13 +1,13 @@
-//! Prometheus metrics, made from the state at each scrape so that a pod's series end with the pod.
+//! Serves Prometheus metrics. They are built from the state at each scrape, so a pod's series disappear with the pod.
 
-use std::{
-    fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
-};
+use std::{fmt, sync::Arc};
 
 use axum::{Router, http::StatusCode, routing::get};
-use gpushare_api::node::{GpuNodeStatus, Health};
+use gpushare_api::{
+    net::all_interfaces,
+    node::{GpuNodeStatus, Health},
+};
+use gpushare_node::allocation::AllocationId;
 use k8s_openapi::jiff::Timestamp;
 use prometheus_client::{
     collector::Collector,
@@ -67,7 +67,7 @@ impl Scrape {
         let protected = status::protection(state).and_then(|verdict| flag(verdict.holds));
         let mut scrape =
             Self { node: vec![(node_labels.clone(), [flag(status.is_open()), protected])], ..Self::default() };
-        for (gpu, seen) in status.gpus.iter().zip(state.gpus.values()) {
+        for (gpu, monitored) in status.gpus.iter().zip(state.gpus.values()) {
             let labels =
                 [node_labels.clone(), vec![("gpu", gpu.uuid.clone()), ("gpu_index", gpu.index.to_string())]].concat();
             let capacity = gpu.memory_mib as f64 * MIB;
@@ -76,17 +76,17 @@ impl Scrape {
                 Some(capacity),
                 Some(f64::from(gpu.shareable_gib) * GIB),
                 Some(f64::from(gpu.shareable_gib - gpu.free_gib) * GIB),
-                Some(seen.used_mib as f64 * MIB),
-                seen.utilization_percent.map(|percent| f64::from(percent) / 100.0),
+                Some(monitored.used_mib as f64 * MIB),
+                monitored.utilization_percent.map(|percent| f64::from(percent) / 100.0),
                 Some(gpu.contexts.into()),
-                Some(seen.faults as f64),
+                Some(monitored.faults as f64),
             ];
             scrape.gpus.push(([labels.clone(), vec![("model", gpu.model.clone())]].concat(), values));
 
             for tenant in &gpu.tenants {
-                let usage =
-                    seen.usage.get(&(tenant.pod_uid.clone(), tenant.container.clone())).copied().unwrap_or_default();
-                let whose = vec![
+                let id = AllocationId { workload: tenant.pod_uid.clone(), container: tenant.container.clone() };
+                let usage = monitored.usage.get(&id).copied().unwrap_or_default();
+                let container_labels = vec![
                     ("namespace", tenant.namespace.clone()),
                     ("pod", tenant.pod.clone()),
                     ("container", tenant.container.clone()),
@@ -101,7 +101,7 @@ impl Scrape {
                     Some(usage.outside_mps.into()),
                     Some(usage.kills as f64),
                 ];
-                scrape.containers.push(([whose, labels.clone()].concat(), values));
+                scrape.containers.push(([container_labels, labels.clone()].concat(), values));
             }
         }
         scrape
@@ -137,9 +137,7 @@ impl Collector for Scrape {
 }
 
 pub async fn serve(plugin: Arc<Plugin>, stored: watch::Receiver<GpuNodeStatus>) -> anyhow::Result<()> {
-    // The first serves both families, where the node has IPv6.
-    let everywhere: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
-    let listener = TcpListener::bind(&everywhere.map(|ip| SocketAddr::new(ip, plugin.config.metrics_port))[..]).await?;
+    let listener = TcpListener::bind(&all_interfaces(plugin.config.metrics_port)[..]).await?;
     let scrape = move || {
         let (state, config) = (plugin.state.borrow(), &plugin.config);
         let status = status::build(&state, config.default_compute_limit_percent, &stored.borrow(), Timestamp::now());
@@ -152,19 +150,21 @@ pub async fn serve(plugin: Arc<Plugin>, stored: watch::Receiver<GpuNodeStatus>) 
 
 #[cfg(test)]
 mod tests {
+    use gpushare_node::monitor::ContainerUsage;
+
     use super::*;
     use crate::{
-        fixtures::{holding, serving},
-        state::{Holding, Usage},
+        fixtures::{allocation, serving},
+        state::ContainerAllocation,
     };
 
     #[test]
     fn a_container_has_its_own_figure_and_its_labels_stay_text() {
-        let tenant = Holding { share: Some("a\"} 1\nb".into()), ..holding("a", Some(4)) };
+        let tenant = ContainerAllocation { share: Some("a\"} 1\nb".into()), ..allocation("a", Some(4)) };
         let mut state = serving(1, vec![tenant.clone()]);
         let gpu = state.gpus.get_mut(&0).unwrap();
         gpu.used_mib = 9000;
-        gpu.usage.insert(tenant.key(), Usage { used_mib: 1, kills: 2, ..Usage::default() });
+        gpu.usage.insert(tenant.id(), ContainerUsage { used_mib: 1, kills: 2, ..ContainerUsage::default() });
         let status = status::build(&state, 50, &GpuNodeStatus::default(), Timestamp::UNIX_EPOCH);
         let text = Scrape::of("n", &state, &status).text().unwrap();
         let labels =

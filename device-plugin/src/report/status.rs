@@ -5,44 +5,66 @@ use std::collections::BTreeSet;
 use gpushare_api::{
     condition::{READY, Verdict},
     node::{Attachment, Gpu, GpuNodeStatus, Health, KILL_PROTECTION, MAX_CONTEXTS, Mode, Summary, Tenant},
+    reason::{KillProtectionReason, NodeReadyReason},
+};
+use gpushare_node::{
+    monitor::{GpuStatus, KillProtection},
+    mps::NEARLY_ALL_CONTEXTS,
 };
 use k8s_openapi::jiff::Timestamp;
 
 use crate::{
-    allocation::compute_limit::{InForce, in_force},
-    gpu::mps::CROWDED,
-    state::{GpuState, Holding, State},
+    allocation::compute_limit::{EffectiveLimit, effective},
+    state::{ContainerAllocation, State},
 };
 
 const ROUNDING_MIB: u64 = 32;
 
+/// The condition `Ready`.
 pub fn readiness(state: &State) -> Verdict {
     let working = state.gpus.values().filter(|gpu| gpu.health == Health::Healthy).count();
     if state.stopping {
-        Verdict::no("Stopping", "The device plugin is stopping or being replaced. Running pods are not affected.")
-    } else if let Some(rival) = &state.rival {
+        Verdict::no(
+            NodeReadyReason::Stopping,
+            "The device plugin is stopping or being replaced. Running pods are not affected.",
+        )
+    } else if let Some(other_plugin) = &state.other_plugin {
         let cure = "Take that plugin off this node, or remove the node's label gpushare.dev/enabled.";
-        Verdict::no("OtherPlugin", format!("Another device plugin hands out this node's GPUs: {rival}. {cure}"))
+        Verdict::no(
+            NodeReadyReason::OtherPlugin,
+            format!("Another device plugin hands out this node's GPUs: {other_plugin}. {cure}"),
+        )
     } else if let Some(Err(why)) = &state.driver {
-        Verdict::no("DriverMissing", format!("Waiting for the driver: {why}."))
+        Verdict::no(NodeReadyReason::DriverMissing, format!("Waiting for the driver: {why}."))
     } else if working == 0 && state.gpus.values().any(|gpu| gpu.message.is_some()) {
-        let troubles =
-            state.gpus.values().filter_map(|gpu| Some(format!("GPU {}: {}.", gpu.card.index, gpu.message.as_ref()?)));
-        Verdict::no("NoHealthyGpu", troubles.collect::<Vec<_>>().join(" "))
-    } else if state.surveyed && state.gpus.is_empty() {
-        Verdict::no("NoHealthyGpu", "NVML cannot read any of the node's GPUs.")
+        let problems =
+            state.gpus.values().filter_map(|gpu| Some(format!("GPU {}: {}.", gpu.info.index, gpu.message.as_ref()?)));
+        Verdict::no(NodeReadyReason::NoHealthyGpu, problems.collect::<Vec<_>>().join(" "))
+    } else if state.gpus_listed && state.gpus.is_empty() {
+        Verdict::no(NodeReadyReason::NoHealthyGpu, "NVML cannot read any of the node's GPUs.")
     } else if working == 0 {
-        Verdict::no("Starting", "The GPUs are being checked.")
+        Verdict::no(NodeReadyReason::Starting, "The GPUs are being checked.")
     } else if !state.is_registered() {
-        Verdict::no("NotRegistered", "Waiting for the kubelet.")
+        Verdict::no(NodeReadyReason::NotRegistered, "Waiting for the kubelet.")
     } else {
-        Verdict::yes("Serving", format!("{working} of {} GPUs are healthy.", state.gpus.len()))
+        Verdict::yes(NodeReadyReason::Serving, format!("{working} of {} GPUs are healthy.", state.gpus.len()))
     }
 }
 
-/// The worst of the GPUs' verdicts.
+/// The condition `KillProtection`, which is true only if it is true of every GPU.
 pub fn protection(state: &State) -> Option<Verdict> {
-    state.gpus.values().filter_map(|gpu| gpu.protection.as_ref()).min_by_key(|verdict| verdict.holds).cloned()
+    let verdicts = state.gpus.values().filter_map(|gpu| gpu.kill_protection.as_ref()).map(|found| match found {
+        KillProtection::Holding { seconds } => Verdict::yes(
+            KillProtectionReason::Holding,
+            format!("A dead client's GPU descriptors are held for {seconds} s."),
+        ),
+        KillProtection::TurnedOff => {
+            Verdict::no(KillProtectionReason::TurnedOff, "The chart's keeper.holdSeconds is 0.")
+        }
+        KillProtection::NoKeeper(why) => Verdict::no(KillProtectionReason::NoKeeper, why),
+        KillProtection::CannotCopyDescriptors(why) => Verdict::no(KillProtectionReason::CannotCopyDescriptors, why),
+    });
+    verdicts.min_by_key(|verdict| verdict.holds)
 }
 
 /// The status, with only the conditions that the plugin owns. `previous` supplies what a restarted plugin cannot know.
@@ -55,7 +77,7 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
     let summary = Summary {
         healthy: format!("{}/{}", gpus.iter().filter(|gpu| gpu.health == Health::Healthy).count(), gpus.len()),
         free_gib: gpus.iter().map(|gpu| gpu.free_gib.to_string()).collect::<Vec<_>>().join(","),
-        tenants: state.holdings().iter().map(Holding::key).collect::<BTreeSet<_>>().len() as u32,
+        tenants: state.allocations().iter().map(ContainerAllocation::id).collect::<BTreeSet<_>>().len() as u32,
         models: Vec::from_iter(models).join(","),
     };
     GpuNodeStatus {
@@ -67,80 +89,80 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
     }
 }
 
-fn describe(state: &State, gpu: &GpuState, default_percent: u32, previous: &GpuNodeStatus) -> Gpu {
-    let card = &gpu.card;
-    let holdings: Vec<_> = state.holdings_on(&card.uuid).collect();
-    let held: u32 = holdings.iter().map(|holding| holding.gib.unwrap_or(card.shareable_gib())).sum();
-    let usage = holdings.iter().filter(|holding| holding.gib.is_some()).filter_map(|h| gpu.usage.get(&h.key()));
+fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus) -> Gpu {
+    let info = &gpu.info;
+    let allocations: Vec<_> = state.allocations_on(&info.uuid).collect();
+    let held: u32 = allocations.iter().map(|allocation| allocation.gib.unwrap_or(info.shareable_gib())).sum();
+    let usage = allocations.iter().filter(|allocation| allocation.gib.is_some()).filter_map(|h| gpu.usage.get(&h.id()));
     Gpu {
-        index: card.index,
-        uuid: card.uuid.clone(),
-        model: card.model.clone(),
-        compute_capability: card.chip.compute_capability.map(|(major, minor)| format!("{major}.{minor}")),
-        multiprocessors: card.chip.sm_count,
-        memory_mib: card.memory_mib,
-        shareable_gib: card.shareable_gib(),
-        free_gib: card.shareable_gib().saturating_sub(held),
+        index: info.index,
+        uuid: info.uuid.clone(),
+        model: info.model.clone(),
+        compute_capability: info.chip.compute_capability.map(|(major, minor)| format!("{major}.{minor}")),
+        multiprocessors: info.chip.sm_count,
+        memory_mib: info.memory_mib,
+        shareable_gib: info.shareable_gib(),
+        free_gib: info.shareable_gib().saturating_sub(held),
         health: gpu.health,
         message: gpu.message.clone(),
-        mode: holdings.first().map_or(Mode::Free, |holding| holding.mode()),
+        mode: allocations.first().map_or(Mode::Free, |allocation| allocation.mode()),
         mps: gpu.mps,
         contexts: usage.map(|usage| usage.processes - usage.outside_mps).sum(),
         max_contexts: MAX_CONTEXTS,
-        tenants: holdings.iter().map(|holding| tenant(holding, gpu, default_percent, previous)).collect(),
+        tenants: allocations.iter().map(|allocation| tenant(allocation, gpu, default_percent, previous)).collect(),
     }
 }
 
-fn as_reported<'a>(holding: &Holding, status: &'a GpuNodeStatus) -> Option<&'a Tenant> {
-    let mut tenants = status.gpus.iter().filter(|gpu| gpu.uuid == holding.gpu).flat_map(|gpu| &gpu.tenants);
-    tenants.find(|tenant| tenant.pod_uid == holding.pod_uid && tenant.container == holding.container)
+fn as_reported<'a>(allocation: &ContainerAllocation, status: &'a GpuNodeStatus) -> Option<&'a Tenant> {
+    let mut tenants = status.gpus.iter().filter(|gpu| gpu.uuid == allocation.gpu).flat_map(|gpu| &gpu.tenants);
+    tenants.find(|tenant| tenant.pod_uid == allocation.pod_uid && tenant.container == allocation.container)
 }
 
 /// The cap in force on a share container. `None` for a container that holds the whole GPU.
 pub fn compute_limit(
-    holding: &Holding,
-    gpu: &GpuState,
+    allocation: &ContainerAllocation,
+    gpu: &GpuStatus,
     default_percent: u32,
     previous: &GpuNodeStatus,
-) -> Option<InForce> {
-    let reported = as_reported(holding, previous).and_then(|tenant| tenant.compute_limit_percent);
-    Some(in_force(holding.compute_limit, reported, default_percent, holding.gib?, &gpu.card))
+) -> Option<EffectiveLimit> {
+    let reported = as_reported(allocation, previous).and_then(|tenant| tenant.compute_limit_percent);
+    Some(effective(allocation.compute_limit, reported, default_percent, allocation.gib?, &gpu.info))
 }
 
-fn tenant(holding: &Holding, gpu: &GpuState, default_percent: u32, previous: &GpuNodeStatus) -> Tenant {
-    let usage = gpu.usage.get(&holding.key()).copied().unwrap_or_default();
+fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus) -> Tenant {
+    let usage = gpu.usage.get(&allocation.id()).copied().unwrap_or_default();
     let round = |mib: u64| (mib + ROUNDING_MIB / 2) / ROUNDING_MIB * ROUNDING_MIB;
-    let limit = compute_limit(holding, gpu, default_percent, previous);
+    let limit = compute_limit(allocation, gpu, default_percent, previous);
     Tenant {
-        namespace: holding.namespace.clone(),
-        pod: holding.pod.clone(),
-        pod_uid: holding.pod_uid.clone(),
-        container: holding.container.clone(),
-        share: holding.share.clone(),
-        limit_gib: holding.gib,
+        namespace: allocation.namespace.clone(),
+        pod: allocation.pod.clone(),
+        pod_uid: allocation.pod_uid.clone(),
+        container: allocation.container.clone(),
+        share: allocation.share.clone(),
+        limit_gib: allocation.gib,
         compute_limit_percent: limit.as_ref().and_then(|limit| limit.percent),
         compute_limit_safety: limit.as_ref().map(|limit| limit.safety),
         compute_limit_message: limit.and_then(|limit| limit.message),
         used_mib: round(usage.used_mib),
-        peak_mib: round(usage.peak_mib).max(as_reported(holding, previous).map_or(0, |old| old.peak_mib)),
+        peak_mib: round(usage.peak_mib).max(as_reported(allocation, previous).map_or(0, |old| old.peak_mib)),
         processes: usage.processes,
         mps: match (usage.processes, usage.outside_mps) {
             (0, _) => Attachment::Idle,
-            (_, 0) if holding.gib.is_some() => Attachment::Attached,
+            (_, 0) if allocation.gib.is_some() => Attachment::Attached,
             _ => Attachment::Outside,
         },
     }
 }
 
-/// The status without the figures that change as programs run, which are written less eagerly than the rest. Those of
-/// a GPU that has few contexts left decide whether a pod fits.
-pub fn outline(mut status: GpuNodeStatus) -> GpuNodeStatus {
+/// The status without the usage figures, whose changes are written less often than the rest. Process counts stay on a
+/// GPU that has few contexts left, because there they decide whether a pod fits.
+pub fn without_usage(mut status: GpuNodeStatus) -> GpuNodeStatus {
     for gpu in &mut status.gpus {
         let taken: u32 = gpu.tenants.iter().map(|tenant| tenant.processes.max(1)).sum();
         gpu.contexts = 0;
         for tenant in &mut gpu.tenants {
             (tenant.used_mib, tenant.peak_mib, tenant.mps) = Default::default();
-            tenant.processes *= u32::from(taken >= CROWDED);
+            tenant.processes *= u32::from(taken >= NEARLY_ALL_CONTEXTS);
         }
     }
     status
@@ -148,16 +170,15 @@ pub fn outline(mut status: GpuNodeStatus) -> GpuNodeStatus {
 
 #[cfg(test)]
 mod tests {
+    use gpushare_node::monitor::ContainerUsage;
+
     use super::*;
-    use crate::{
-        fixtures::{holding, serving},
-        state::Usage,
-    };
+    use crate::fixtures::{allocation, serving};
 
     fn with_use(used_mib: u64, outside_mps: u32) -> State {
-        let mut state = serving(2, vec![holding("a", Some(4))]);
-        let usage = Usage { used_mib, peak_mib: used_mib, processes: 2, outside_mps, kills: 0 };
-        state.gpus.get_mut(&0).unwrap().usage.insert(holding("a", None).key(), usage);
+        let mut state = serving(2, vec![allocation("a", Some(4))]);
+        let usage = ContainerUsage { used_mib, peak_mib: used_mib, processes: 2, outside_mps, kills: 0 };
+        state.gpus.get_mut(&0).unwrap().usage.insert(allocation("a", None).id(), usage);
         state
     }
 
@@ -172,22 +193,22 @@ mod tests {
         assert_eq!(status.summary.unwrap().free_gib, "11,15");
         let (gpu, tenant) = (&status.gpus[0], &status.gpus[0].tenants[0]);
         assert_eq!((gpu.mode, gpu.contexts, tenant.used_mib, tenant.mps), (Mode::Shared, 1, 1024, Attachment::Outside));
-        assert_eq!(first(&serving(1, vec![holding("a", None)])).gpus[0].free_gib, 0);
+        assert_eq!(first(&serving(1, vec![allocation("a", None)])).gpus[0].free_gib, 0);
     }
 
     #[test]
     fn small_changes_of_use_and_the_passing_of_time_change_nothing() {
         let before = first(&with_use(1030, 0));
         assert_eq!(build(&with_use(1020, 0), 50, &before, Timestamp::MAX), before);
-        assert_eq!(outline(first(&with_use(3000, 0))), outline(before));
+        assert_eq!(without_usage(first(&with_use(3000, 0))), without_usage(before));
     }
 
     #[test]
-    fn contexts_that_come_free_on_a_full_gpu_are_news() {
+    fn contexts_that_come_free_on_a_full_gpu_are_written_at_once() {
         let with_processes = |processes| {
             let mut status = first(&with_use(1030, 0));
             status.gpus[0].tenants[0].processes = processes;
-            outline(status)
+            without_usage(status)
         };
         assert_ne!(with_processes(48), with_processes(47));
         assert_ne!(with_processes(48), with_processes(1));
@@ -203,7 +224,7 @@ mod tests {
     }
 
     #[test]
-    fn a_closed_node_says_why() {
+    fn a_node_that_is_not_ready_says_why() {
         let reason = |change: fn(&mut State)| {
             let mut state = serving(1, vec![]);
             change(&mut state);
@@ -212,10 +233,10 @@ mod tests {
             verdict.reason
         };
         assert_eq!(reason(|state| state.stopping = true), "Stopping");
-        assert_eq!(reason(|state| state.rival = Some("x".into())), "OtherPlugin");
+        assert_eq!(reason(|state| state.other_plugin = Some("x".into())), "OtherPlugin");
         assert_eq!(reason(|state| state.driver = Some(Err("x".into()))), "DriverMissing");
-        assert_eq!(reason(|state| state.streams[2] = 0), "NotRegistered");
+        assert_eq!(reason(|state| state.open_streams[2] = 0), "NotRegistered");
         assert_eq!(reason(|state| state.gpus.clear()), "Starting");
-        assert_eq!(reason(|state| (state.surveyed, state.gpus) = (true, [].into())), "NoHealthyGpu");
+        assert_eq!(reason(|state| (state.gpus_listed, state.gpus) = (true, [].into())), "NoHealthyGpu");
     }
 }

@@ -22,30 +22,30 @@ use tracing::warn;
 use super::status;
 use crate::state::{Plugin, State};
 
-const MANAGER: &str = "gpushare-plugin";
-const SHORTEST_GAP: Duration = Duration::from_millis(100);
-/// Between two writes that only the tenants' use has caused.
-const USE_GAP: Duration = Duration::from_secs(5);
+const FIELD_MANAGER: &str = "gpushare-plugin";
+const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(100);
+/// Between two writes in which only the containers' usage has changed.
+const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(5);
 /// Between two reads, which notice a GpuNode that was deleted or edited.
-const READ_GAP: Duration = Duration::from_secs(15);
-const API_PATIENCE: Duration = Duration::from_secs(10);
+const READ_INTERVAL: Duration = Duration::from_secs(15);
+const API_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Until it knows the GPUs and who holds them, a starting plugin leaves its predecessor's word standing.
-fn is_informed(state: &State) -> bool {
-    state.node_uid.is_some() && (state.surveyed || matches!(state.driver, Some(Err(_))))
+/// Until it knows the GPUs and who holds them, a starting plugin leaves the previous plugin's status as it is.
+fn is_ready_to_write(state: &State) -> bool {
+    state.node_uid.is_some() && (state.gpus_listed || matches!(state.driver, Some(Err(_))))
 }
 
 /// Keeps the GpuNode up to date. `stored` is its status as the API server has it.
 pub async fn keep_written(plugin: Arc<Plugin>, stored: watch::Sender<GpuNodeStatus>) -> anyhow::Result<()> {
     let mut changes = plugin.state.subscribe();
-    changes.wait_for(is_informed).await?;
+    changes.wait_for(is_ready_to_write).await?;
     let api = Api::all(plugin.client.clone());
-    let mut writer = Writer { plugin, api, stored, next_read: Instant::now(), next_use: Instant::now() };
+    let mut writer = Writer { plugin, api, stored, next_read: Instant::now(), next_usage_write: Instant::now() };
     loop {
         changes.mark_unchanged();
-        match timeout(API_PATIENCE, writer.sync()).await.context("the API server did not answer").flatten() {
+        match timeout(API_TIMEOUT, writer.sync()).await.context("the API server did not answer").flatten() {
             Ok(next) => {
-                sleep(SHORTEST_GAP).await;
+                sleep(MIN_WRITE_INTERVAL).await;
                 let _ = timeout_at(next, changes.changed()).await;
             }
             Err(error) => {
@@ -62,7 +62,7 @@ struct Writer {
     api: Api<GpuNode>,
     stored: watch::Sender<GpuNodeStatus>,
     next_read: Instant,
-    next_use: Instant,
+    next_usage_write: Instant,
 }
 
 impl Writer {
@@ -78,7 +78,7 @@ impl Writer {
             let mut status = object.status.unwrap_or_default();
             status.conditions.retain(|condition| condition.type_ != KEEPER_UP_TO_DATE);
             self.stored.send_replace(status);
-            self.next_read = now + READ_GAP;
+            self.next_read = now + READ_INTERVAL;
         }
 
         let stored = self.stored.borrow().clone();
@@ -89,19 +89,21 @@ impl Writer {
         if wanted == stored {
             return Ok(self.next_read);
         }
-        if status::outline(wanted.clone()) == status::outline(stored) {
-            if now < self.next_use {
-                return Ok(self.next_use.min(self.next_read));
+        if status::without_usage(wanted.clone()) == status::without_usage(stored) {
+            if now < self.next_usage_write {
+                return Ok(self.next_usage_write.min(self.next_read));
             }
-            self.next_use = now + USE_GAP;
+            self.next_usage_write = now + USAGE_WRITE_INTERVAL;
         }
         let patch = json!({"apiVersion": GpuNode::api_version(&()), "kind": GpuNode::kind(&()), "status": wanted});
-        self.api.patch_status(&config.node_name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch)).await?;
+        self.api
+            .patch_status(&config.node_name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(patch))
+            .await?;
         self.stored.send_replace(wanted);
         Ok(self.next_read)
     }
 
-    /// The node owns it, so that it goes when the node does.
+    /// The node owns it, so that it is deleted with the node.
     async fn create(&self) -> anyhow::Result<GpuNode> {
         let name = &self.plugin.config.node_name;
         let uid = self.plugin.state.borrow().node_uid.clone().context("the node has not been seen")?;

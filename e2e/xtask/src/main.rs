@@ -10,6 +10,7 @@ mod cache;
 mod cluster;
 mod crds;
 mod debian;
+mod dependencies;
 mod gpu;
 mod images;
 mod kit;
@@ -69,7 +70,8 @@ enum Task {
     Gpu(gpu::Options),
     /// Run a benchmark, with optimised programs
     Bench(bench::Options),
-    /// Start and delete pods and kill gpushare's own components at random, then look for leaked GPU memory, stuck pods and growth
+    /// Start and delete pods and kill gpushare's own components at random, then look for leaked GPU memory, stuck pods
+    /// and growth
     Soak(soak::Options),
 }
 

@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 
 use crate::{
     artifacts::Artifacts,
-    cluster, crds, kit, reference,
+    cluster, crds, dependencies, kit, reference,
     scenarios::{self, selects},
     shell::{Run, cmd, interrupted, progress},
     upgrade,
@@ -23,7 +23,8 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run only what has one of these in its name: `lint`, `rust`, `spawn-safe`, `conformance`, or a scenario's file or test
+    /// Run only what has one of these in its name: `lint`, `rust`, `spawn-safe`, `conformance`, or a scenario's file or
+    /// test
     ///
     /// `upgrade` runs only when it is named: it upgrades a running release 0.1 to this checkout, and rolls back.
     filters: Vec<String>,
@@ -69,7 +70,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
 
 /// Returns the checks that failed.
 fn lint(workspace: &Workspace, artifacts: &Artifacts, tools: &Path) -> Vec<String> {
-    let checks: [(&str, &dyn Fn() -> Result<()>); 8] = [
+    let checks: [(&str, &dyn Fn() -> Result<()>); 9] = [
         ("cargo fmt", &|| workspace.cargo().args(["fmt", "--all", "--check"]).show()),
         ("ruff format", &|| cmd!(tools.join("ruff"), "format", "--check").show()),
         ("ruff check", &|| cmd!(tools.join("ruff"), "check").show()),
@@ -77,6 +78,7 @@ fn lint(workspace: &Workspace, artifacts: &Artifacts, tools: &Path) -> Vec<Strin
         ("crds", &|| crds::run(workspace, true)),
         ("reference", &|| reference::run(workspace, true)),
         ("helm lint", &|| cmd!(artifacts.tool("helm"), "lint", "--strict", artifacts.chart).show()),
+        ("dependencies", &|| dependencies::check(workspace)),
         ("clippy", &|| workspace.cargo().args(["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"]).show()),
     ];
     let failed = checks.into_iter().filter(|(name, check)| {

@@ -4,6 +4,7 @@
 use gpushare_api::{
     names::{SIDECAR_CONTAINER, SIDECAR_RESOURCE, VISIBLE_DEVICES_ENV},
     pod,
+    sidecar::READINESS_PORT_ENV,
 };
 use k8s_openapi::api::core::v1::{Container, LimitRangeItem, PodSpec};
 use serde_json::{Value, json};
@@ -68,7 +69,7 @@ fn container(spec: &PodSpec, limits: &[LimitRangeItem], settings: &SidecarSettin
     let probe = if spec.host_network == Some(true) || ports.any(|port| port.container_port == READINESS_PORT) {
         json!({"exec": {"command": [PROGRAM, "ready"]}, "periodSeconds": 5, "timeoutSeconds": 10, "failureThreshold": 1})
     } else {
-        env.push(json!({"name": "GPUSHARE_READINESS_PORT", "value": READINESS_PORT.to_string()}));
+        env.push(json!({"name": READINESS_PORT_ENV, "value": READINESS_PORT.to_string()}));
         json!({"tcpSocket": {"port": READINESS_PORT}, "periodSeconds": 2, "timeoutSeconds": 5, "failureThreshold": 1})
     };
     json!({

@@ -8,7 +8,7 @@ use gpushare_api::{
     node::{Gpu, Health, Tenant},
     pod,
 };
-use gpushare_device_plugin::allocation::choose::{self, Card, Cards};
+use gpushare_device_plugin::allocation::choose::{self, Candidate, Candidates};
 use gpushare_operator::placement::request::GpuRequest;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
@@ -67,13 +67,13 @@ impl Kubelet {
         report
     }
 
-    fn cards(&self, whole: bool) -> Cards {
+    fn cards(&self, whole: bool) -> Candidates {
         let card = |gpu| {
             let same_way = self.on(gpu).filter(|held| held.gib.is_none() == whole);
-            Card {
+            Candidate {
                 available: if whole { 1 } else { gpu.shareable_gib }
                     - same_way.map(|h| h.gib.unwrap_or(1)).sum::<u32>(),
-                held_otherwise: self.on(gpu).any(|held| held.gib.is_none() != whole),
+                in_other_mode: self.on(gpu).any(|held| held.gib.is_none() != whole),
                 healthy: gpu.health == Health::Healthy,
             }
         };

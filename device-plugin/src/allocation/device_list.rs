@@ -1,0 +1,105 @@
+//! The plugin's three resources, and the devices that it lists for each.
+
+use gpushare_api::{
+    names::{MEMORY_RESOURCE, SIDECAR_RESOURCE},
+    node::{Health, Mode},
+};
+
+use super::device_ids;
+use crate::{config::Config, state::State};
+
+/// More than the pods that a kubelet runs.
+const SIDECAR_DEVICES: u32 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Resource {
+    Memory,
+    Whole,
+    Sidecar,
+}
+
+impl Resource {
+    pub const ALL: [Self; 3] = [Self::Memory, Self::Whole, Self::Sidecar];
+
+    pub fn name(self, config: &Config) -> &str {
+        match self {
+            Self::Memory => MEMORY_RESOURCE,
+            Self::Whole => &config.whole_resource,
+            Self::Sidecar => SIDECAR_RESOURCE,
+        }
+    }
+
+    /// How a GPU is held through this resource.
+    pub fn mode(self) -> Option<Mode> {
+        match self {
+            Self::Memory => Some(Mode::Shared),
+            Self::Whole => Some(Mode::Whole),
+            Self::Sidecar => None,
+        }
+    }
+}
+
+/// Each device's ID, and whether it is healthy.
+///
+/// A restarting kubelet fails the pods whose IDs are missing or unhealthy. So IDs that are held stay as they are
+/// through anything short of a hardware failure, and a GPU is listed under both resources however it is held now.
+pub fn devices(state: &State, resource: Resource) -> Vec<(String, bool)> {
+    let Some(mode) = resource.mode() else {
+        return (0..SIDECAR_DEVICES).map(|n| (format!("sidecar-{n}"), true)).collect();
+    };
+    let mut devices = Vec::new();
+    for gpu in state.gpus.values() {
+        let uuid = &gpu.info.uuid;
+        let held = state.allocations_on(uuid).any(|allocation| allocation.mode() == mode);
+        let wanted = state.other_plugin.is_none() && state.fixed_mode.is_none_or(|fixed| fixed == mode);
+        if held || wanted {
+            let healthy = gpu.health != Health::Failed && (gpu.has_passed_check || held);
+            match mode {
+                Mode::Shared => {
+                    devices.extend((0..gpu.info.shareable_gib()).map(|n| (device_ids::unit(uuid, n), healthy)))
+                }
+                _ => devices.push((uuid.clone(), healthy)),
+            }
+        }
+    }
+    devices
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{allocation, serving};
+
+    /// The listed and the healthy devices: of memory, then of whole GPUs.
+    fn counts(state: &State) -> [(usize, usize); 2] {
+        [Resource::Memory, Resource::Whole].map(|resource| {
+            let devices = devices(state, resource);
+            (devices.len(), devices.iter().filter(|(_, healthy)| *healthy).count())
+        })
+    }
+
+    #[test]
+    fn only_hardware_failure_makes_a_checked_gpus_ids_unhealthy() {
+        let mut state = serving(2, vec![]);
+        state.gpus.get_mut(&0).unwrap().health = Health::Faulted;
+        assert_eq!(counts(&state), [(30, 30), (2, 2)]);
+        state.gpus.get_mut(&0).unwrap().health = Health::Failed;
+        assert_eq!(counts(&state), [(30, 15), (2, 1)]);
+    }
+
+    #[test]
+    fn an_unchecked_gpu_is_healthy_only_for_those_who_hold_it() {
+        let mut state = serving(2, vec![allocation("a", Some(4))]);
+        state.gpus.values_mut().for_each(|gpu| gpu.has_passed_check = false);
+        assert_eq!(counts(&state), [(30, 15), (2, 0)]);
+    }
+
+    #[test]
+    fn a_fixed_mode_or_another_plugin_withdraws_all_but_what_is_held() {
+        let mut state = serving(2, vec![allocation("a", Some(4))]);
+        state.fixed_mode = Some(Mode::Whole);
+        assert_eq!(counts(&state), [(15, 15), (2, 2)]);
+        state.other_plugin = Some("another".into());
+        assert_eq!(counts(&state), [(15, 15), (0, 0)]);
+    }
+}

@@ -1,0 +1,106 @@
+//! Waits for the NVIDIA driver, starts a monitor for each GPU, and then registers the resources with the kubelet.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use gpushare_node::{
+    driver::Driver,
+    gpu::GpuInfo,
+    monitor::{self, Backends},
+    nvml::{Nvml, NvmlLibrary},
+    spawn_safe,
+};
+use tokio::{
+    task::block_in_place,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use crate::{
+    allocation::device_list::Resource,
+    cgroup,
+    frontend::KubernetesFrontend,
+    kubelet::{registration, service::Service},
+    state::Plugin,
+    tasks::{Tasks, endless, first_failure},
+};
+
+/// Between two attempts to load the driver, or to read a GPU that could not be read.
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// How long registration waits for the first health checks, so that the kubelet's first device list is accurate.
+const FIRST_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
+    let config = &plugin.config;
+    let spawn_safe = spawn_safe::install(&config.spawn_safe_dir, &config.state_dir.spawn_safe_dir())
+        .with_context(|| format!("copying {} to the node", config.spawn_safe_dir.display()))?;
+    let (driver, nvml) = wait_for_driver(&plugin).await;
+    let mut changes = plugin.state.subscribe();
+    // A GPU is not touched before it is known who holds it, and whether another plugin hands it out.
+    changes.wait_for(|state| state.node_uid.is_some() && state.allocations.is_some()).await?;
+
+    let mut tasks = Tasks::new();
+    let mut unread: BTreeSet<u32> = (0..nvml.gpu_count()?).collect();
+    let mut first_round = true;
+    loop {
+        // NVML cannot even give the UUID of a GPU that has fallen off the bus, until it is back.
+        for index in unread.clone() {
+            match block_in_place(|| nvml.gpu_info(index)) {
+                Ok(gpu) => {
+                    unread.remove(&index);
+                    start_monitor(&plugin, gpu, &driver, &nvml, &mut tasks).await;
+                }
+                Err(error) if first_round => warn!(index, "reading a GPU: {error}"),
+                Err(_) => {}
+            }
+        }
+        if std::mem::take(&mut first_round) {
+            plugin.update(|state| &mut state.gpus_listed, true);
+            let all_checked = changes.wait_for(|state| state.gpus.values().all(|gpu| gpu.first_check_done));
+            let _ = timeout(FIRST_CHECK_TIMEOUT, all_checked).await;
+            for resource in Resource::ALL {
+                let (plugin, driver, spawn_safe) = (plugin.clone(), driver.clone(), spawn_safe.clone());
+                let service = Service { plugin, resource, driver, spawn_safe };
+                tasks.spawn(endless("registration", registration::keep_registered(service)));
+            }
+        }
+        if let Ok(failure) = timeout(RETRY_INTERVAL, first_failure(&mut tasks)).await {
+            return failure;
+        }
+    }
+}
+
+async fn start_monitor(plugin: &Arc<Plugin>, gpu: GpuInfo, driver: &Driver, nvml: &Arc<dyn Nvml>, tasks: &mut Tasks) {
+    let uuid = gpu.uuid.clone();
+    let backends = Backends::real(&uuid, nvml.clone(), driver, &plugin.config.state_dir, cgroup::process_table());
+    let frontend = Box::new(KubernetesFrontend::new(plugin.clone(), uuid.clone()));
+    // Starting the monitor publishes the GPU, and from then on the kubelet may ask for its gate.
+    let mut gates = plugin.start_gates.lock().await;
+    let (gate, task) = monitor::start(gpu, plugin.config.hold_seconds, backends, frontend);
+    gates.insert(uuid, gate);
+    tasks.spawn(endless("a GPU's monitor", task));
+}
+
+async fn wait_for_driver(plugin: &Plugin) -> (Driver, Arc<dyn Nvml>) {
+    let load = || -> anyhow::Result<_> {
+        let driver = plugin.config.driver_search.find()?;
+        Ok((NvmlLibrary::load(&driver)?, driver))
+    };
+    loop {
+        match block_in_place(load) {
+            Ok((nvml, driver)) => {
+                info!(version = nvml.driver_version, root = %driver.root.display(), "found the NVIDIA driver");
+                plugin.update(|state| &mut state.driver, Some(Ok(nvml.driver_version.clone())));
+                return (driver, Arc::new(nvml));
+            }
+            Err(error) => {
+                let missing = Some(Err(format!("{error:#}")));
+                if plugin.state.borrow().driver != missing {
+                    warn!("waiting for the driver: {error:#}");
+                }
+                plugin.update(|state| &mut state.driver, missing);
+                sleep(RETRY_INTERVAL).await;
+            }
+        }
+    }
+}

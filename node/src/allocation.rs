@@ -1,0 +1,39 @@
+//! What a front end tells this crate: which containers have a GPU or a share of one, and whose a process is.
+//!
+//! A *workload* is a group of containers that is created and deleted together. In Kubernetes it is a pod.
+
+use gpushare_api::gpu::Mode;
+
+/// Names a container. It stays the same when the container restarts.
+#[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub struct AllocationId {
+    /// The workload's unique ID, such as a pod's UID.
+    pub workload: String,
+    /// The container's name within its workload.
+    pub container: String,
+}
+
+/// One container's allocation on one GPU.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allocation {
+    pub id: AllocationId,
+    /// The runtime's ID of the container's latest run, once it is known.
+    pub container_id: Option<String>,
+    /// The size of its share, or `None` if it has the whole GPU.
+    pub memory_gib: Option<u32>,
+}
+
+impl Allocation {
+    pub fn mode(&self) -> Mode {
+        if self.memory_gib.is_some() { Mode::Shared } else { Mode::Whole }
+    }
+}
+
+/// The run of a container that a process belongs to.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Owner {
+    /// As in [`AllocationId::workload`].
+    pub workload: String,
+    /// As in [`Allocation::container_id`].
+    pub container_id: String,
+}

@@ -1,0 +1,46 @@
+//! What is fixed about a GPU, and how much of its memory can be shared.
+
+use gpushare_api::compute_limit::Chip;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GpuInfo {
+    pub index: u32,
+    /// The number in `/dev/nvidiaN`, which need not be the index.
+    pub minor: u32,
+    pub uuid: String,
+    pub model: String,
+    pub chip: Chip,
+    pub memory_mib: u64,
+    /// What the driver keeps for itself.
+    pub reserved_mib: u64,
+    /// Why gpushare cannot use it.
+    pub unsupported: Option<String>,
+}
+
+/// For the MPS server (66 MiB) and the health check (74 MiB), with a margin.
+const OVERHEAD_MIB: u64 = 256;
+
+impl GpuInfo {
+    /// How events and logs name the GPU.
+    pub fn title(&self) -> String {
+        format!("GPU {} ({})", self.index, self.uuid)
+    }
+
+    pub fn shareable_gib(&self) -> u32 {
+        let kept_back = (self.reserved_mib + OVERHEAD_MIB).max(1024);
+        (self.memory_mib.saturating_sub(kept_back) / 1024) as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn about_one_gib_is_kept_back() {
+        for (memory_mib, reserved_mib, gib) in [(16384, 0, 15), (24576, 300, 23), (143771, 615, 139), (16384, 900, 14)]
+        {
+            assert_eq!(GpuInfo { memory_mib, reserved_mib, ..GpuInfo::default() }.shareable_gib(), gib);
+        }
+    }
+}

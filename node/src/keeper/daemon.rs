@@ -1,0 +1,182 @@
+//! Runs one GPU's MPS daemon, restarts it whenever it exits, and links its socket into the folder that clients mount.
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, PipeReader},
+    os::unix::process::CommandExt,
+    process::{Child, Stdio},
+    sync::{Arc, Mutex},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use gpushare_api::names::PIPE_DIRECTORY_ENV;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use tracing::{info, warn};
+
+use super::{
+    descriptors::DescriptorHolder,
+    mps_log::{self, LogLine},
+    protocol::{DAEMON_EXITED, DaemonStatus, FATAL_GPU_ERROR, SERVER_EXITED},
+    sync::lock,
+};
+use crate::{
+    driver::{DriverSearch, MPS_CONTROL},
+    state_dir::{StateDir, remove_if_present},
+};
+
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+const MIN_RESTART_INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Daemon {
+    gpu: String,
+    state_dir: StateDir,
+    holder: Arc<DescriptorHolder>,
+    state: Mutex<DaemonState>,
+}
+
+#[derive(Default)]
+struct DaemonState {
+    /// The process group of the daemon and its server.
+    group: Option<Pid>,
+    stopped: bool,
+    status: DaemonStatus,
+}
+
+impl Daemon {
+    pub fn start(gpu: String, state_dir: StateDir, search: DriverSearch) -> Arc<Self> {
+        let daemon = Arc::new(Self { gpu, state_dir, holder: DescriptorHolder::start(), state: Mutex::default() });
+        let supervised = daemon.clone();
+        thread::spawn(move || supervised.supervise(&search));
+        daemon
+    }
+
+    /// Also sets how long a dead client's descriptors are held from now on. The `stopped` clients get a shorter hold.
+    pub fn status(&self, hold: Duration, stopped: &[u32]) -> DaemonStatus {
+        let mut status = lock(&self.state).status.clone();
+        self.holder.update(hold, stopped, &mut status);
+        status
+    }
+
+    pub fn stop(&self) {
+        lock(&self.state).stopped = true;
+        self.kill_group();
+    }
+
+    fn supervise(self: &Arc<Self>, search: &DriverSearch) {
+        while !lock(&self.state).stopped {
+            let began = Instant::now();
+            let failure = self.run_once(search).unwrap_or_else(|error| format!("{error:#}"));
+            if lock(&self.state).status.failure.replace(failure.clone()).as_ref() != Some(&failure) {
+                warn!(gpu = self.gpu, "{failure}");
+            }
+            thread::sleep(MIN_RESTART_INTERVAL.saturating_sub(began.elapsed()));
+        }
+    }
+
+    /// Runs a daemon until it exits, and says how it exited.
+    fn run_once(self: &Arc<Self>, search: &DriverSearch) -> anyhow::Result<String> {
+        let mut child = self.spawn(search).context("starting the MPS daemon")?;
+        let pid = Pid::from_child(&child);
+        lock(&self.state).group = Some(pid);
+        let served = self.serve(pid);
+        // The server would live on as an orphan. The daemon is not reaped yet, so the group's ID is still ours.
+        self.kill_group();
+        let status = child.wait()?;
+        served.with_context(|| format!("the MPS daemon did not come up ({status})"))?;
+        self.record_incident(DAEMON_EXITED);
+        Ok(format!("{DAEMON_EXITED} ({status})"))
+    }
+
+    fn spawn(self: &Arc<Self>, search: &DriverSearch) -> anyhow::Result<Child> {
+        let driver = {
+            // Every GPU's thread makes the same links and nodes.
+            static SETTING_UP: Mutex<()> = Mutex::new(());
+            let _guard = lock(&SETTING_UP);
+            let driver = search.find()?;
+            driver.copy_device_nodes()?;
+            driver
+        };
+        let dir = self.state_dir.daemon_dir(&self.gpu);
+        if dir.exists() {
+            fs::remove_dir_all(&dir)?;
+        }
+        fs::create_dir_all(&dir)?;
+        fs::create_dir_all(self.state_dir.client_dir(&self.gpu))?;
+
+        let (output, input) = io::pipe()?;
+        let child = driver
+            .command(MPS_CONTROL)
+            // In the foreground, and one server for all users.
+            .args(["-f", "-M"])
+            .env("CUDA_VISIBLE_DEVICES", &self.gpu)
+            .env(PIPE_DIRECTORY_ENV, &dir)
+            .env("CUDA_MPS_LOG_DIRECTORY", &dir)
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(input.try_clone()?)
+            .stderr(input)
+            .spawn()?;
+        let daemon = self.clone();
+        thread::spawn(move || daemon.read_log(output));
+        Ok(child)
+    }
+
+    /// Links the socket for clients once the daemon listens, and waits for the daemon to exit.
+    fn serve(&self, pid: Pid) -> anyhow::Result<()> {
+        let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let dir = self.state_dir.daemon_dir(&self.gpu);
+        let deadline = Instant::now() + START_TIMEOUT;
+        while !dir.join("control").exists() {
+            anyhow::ensure!(
+                waitid(WaitId::Pid(pid), exited | WaitIdOptions::NOHANG)?.is_none(),
+                "see the keeper's log"
+            );
+            anyhow::ensure!(Instant::now() < deadline, "no control socket after {START_TIMEOUT:?}");
+            thread::sleep(Duration::from_millis(10));
+        }
+        fs::hard_link(dir.join("control"), dir.join("offered"))?;
+        fs::rename(dir.join("offered"), self.state_dir.client_dir(&self.gpu).join("control"))?;
+        info!(gpu = self.gpu, "the MPS daemon is up");
+        {
+            let status = &mut lock(&self.state).status;
+            (status.up, status.failure) = (true, None);
+        }
+        rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), exited))?;
+        Ok(())
+    }
+
+    pub fn kill_group(&self) {
+        let mut state = lock(&self.state);
+        state.status.up = false;
+        let unlinked = remove_if_present(&self.state_dir.client_dir(&self.gpu).join("control"));
+        let killed = state.group.take().map_or(Ok(()), |group| kill_process_group(group, Signal::KILL));
+        if let Err(error) = unlinked.and(killed.map_err(io::Error::from)) {
+            warn!(gpu = self.gpu, "stopping the MPS daemon: {error}");
+        }
+    }
+
+    fn read_log(&self, output: PipeReader) {
+        for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+            let line = String::from_utf8_lossy(&line);
+            match mps_log::parse(&line) {
+                LogLine::Client(pid) => {
+                    self.holder.watch(pid);
+                    continue;
+                }
+                LogLine::Noise => continue,
+                LogLine::FatalError => self.record_incident(FATAL_GPU_ERROR),
+                LogLine::ServerExited => self.record_incident(SERVER_EXITED),
+                LogLine::Notable => {}
+            }
+            info!(gpu = self.gpu, mps = ?line);
+        }
+    }
+
+    fn record_incident(&self, what: &str) {
+        let status = &mut lock(&self.state).status;
+        status.incidents += 1;
+        status.incident = Some(what.into());
+    }
+}

@@ -1,0 +1,32 @@
+//! Runs one machine's GPUs, and knows nothing of Kubernetes.
+//!
+//! A front end, such as the device plugin, supplies the [`allocation`]s on each GPU and a function that finds a
+//! process's owner. It gets back each GPU's status, events, and the variables with which a process joins MPS.
+//!
+//! In the order in which a front end uses them:
+//!
+//! 1. [`driver`] finds the NVIDIA driver, and [`nvml`] reads each [`gpu`].
+//! 2. [`monitor`] runs one task for each GPU. It enforces the memory cap, recovers from faults and tracks health.
+//! 3. The [`keeper`] is a separate process, which runs the MPS daemons that the monitors ask for.
+//! 4. [`client_env`] and [`spawn_safe`] give a process its limits and files, from the [`state_dir`].
+//! 5. [`monitor::StartGate`] delays a container's start until its GPU is healthy and has room.
+//!
+//! The monitor reaches the machine only through the traits of [`nvml`], [`mps`], [`process`], [`health_check`] and
+//! [`keeper::client`]. Its tests replace them with fakes.
+
+#![deny(unsafe_code)]
+
+pub mod allocation;
+pub mod client_env;
+pub mod driver;
+#[cfg(test)]
+mod fixtures;
+pub mod gpu;
+pub mod health_check;
+pub mod keeper;
+pub mod monitor;
+pub mod mps;
+pub mod nvml;
+pub mod process;
+pub mod spawn_safe;
+pub mod state_dir;

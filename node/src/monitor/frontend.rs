@@ -1,0 +1,85 @@
+//! What a monitor reads from its front end, and the status and events that it sends back.
+
+use std::collections::BTreeMap;
+
+use gpushare_api::gpu::{Health, MpsState};
+
+use crate::{
+    allocation::{Allocation, AllocationId},
+    gpu::GpuInfo,
+};
+
+/// The program that allocates one GPU and reports on it, such as the device plugin. No method may block.
+pub trait Frontend: Send + Sync {
+    /// Called at the start of each poll. The events of a poll name only allocations that this call returned.
+    fn allocations(&mut self) -> Vec<Allocation>;
+    /// Whether some other program hands out this GPU. The monitor then leaves it alone once it has no allocations.
+    fn is_managed_elsewhere(&self) -> bool;
+    /// False once the workload has finished or was deleted, even if some of its processes still run.
+    fn is_active(&self, workload: &str) -> bool;
+    /// Called after each poll, whether or not the status has changed.
+    fn publish(&mut self, status: &GpuStatus);
+    fn record(&mut self, gpu: &GpuInfo, event: GpuEvent);
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GpuStatus {
+    pub info: GpuInfo,
+    pub health: Health,
+    /// Why it is not healthy.
+    pub message: Option<String>,
+    /// CUDA is known to fail on it. An unhealthy GPU for which this is false may still work: MPS only failed to answer.
+    pub broken: bool,
+    /// The health check has passed at least once since the monitor started.
+    pub has_passed_check: bool,
+    /// The first health check has finished, either way, or none is needed.
+    pub first_check_done: bool,
+    pub mps: MpsState,
+    /// `None` until the keeper has been asked.
+    pub kill_protection: Option<KillProtection>,
+    pub used_mib: u64,
+    pub utilization_percent: Option<u32>,
+    /// Counts the faults that broke a container, and the hardware failures.
+    pub faults: u64,
+    pub usage: BTreeMap<AllocationId, ContainerUsage>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ContainerUsage {
+    pub used_mib: u64,
+    pub peak_mib: u64,
+    /// The container's processes that have a CUDA context.
+    pub processes: u32,
+    /// Those of them that should be MPS clients and are not.
+    pub outside_mps: u32,
+    /// Counts the processes that were killed for taking the container over its share.
+    pub kills: u64,
+}
+
+/// Whether the other clients of an MPS server survive when one of them is killed.
+#[derive(Clone, Debug, PartialEq)]
+pub enum KillProtection {
+    /// The keeper holds a dead client's GPU descriptors for this long.
+    Holding {
+        seconds: u64,
+    },
+    TurnedOff,
+    NoKeeper(String),
+    CannotCopyDescriptors(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum GpuEvent {
+    /// A share container has a new CUDA process that is not an MPS client.
+    ProcessOutsideMps { container: AllocationId },
+    /// A container was over its share, so `killed` of its `processes` were killed.
+    ProcessesKilled { container: AllocationId, used_mib: u64, limit_mib: u64, killed: u64, processes: usize },
+    /// Memory left behind by dead processes kept a container over its share, so all of it was killed.
+    ContainerKilled { container: AllocationId, used_mib: u64, limit_mib: u64 },
+    /// MPS broke these containers' CUDA processes, and the containers are being killed.
+    Fault { cause: String, affected: Vec<AllocationId> },
+    /// The GPU is out of service because of its hardware or its set-up.
+    Failed { reason: String },
+    /// The GPU is healthy again after a `Fault` or `Failed`.
+    Recovered,
+}

@@ -1,0 +1,89 @@
+//! Which processes the memory cap kills, what it reports, and when a new container waits for memory.
+
+use gpushare_api::gpu::Mode;
+
+use super::{Harness, fakes::Action::*};
+use crate::{
+    fixtures::allocation,
+    monitor::{ContainerUsage, GpuEvent},
+};
+
+#[tokio::test]
+async fn a_container_over_its_share_loses_its_largest_process_and_gets_an_event() {
+    let mut harness = Harness::healthy().await;
+    for (pid, workload, mib) in [(1, "a", 1000), (2, "a", 3000), (3, "a", 1000), (4, "b", 4096)] {
+        harness.machine().spawn_client(pid, workload, mib);
+    }
+    harness.poll_for_seconds(2).await;
+
+    assert_eq!(harness.machine().living(), [1, 3, 4]);
+    let container = allocation("a", None).id;
+    let usage = ContainerUsage { used_mib: 2000, peak_mib: 5000, processes: 2, outside_mps: 0, kills: 1 };
+    assert_eq!(harness.status().usage[&container], usage);
+    let event = GpuEvent::ProcessesKilled { container, used_mib: 5000, limit_mib: 4096, killed: 1, processes: 3 };
+    assert_eq!(harness.take_events(), [event]);
+}
+
+#[tokio::test]
+async fn the_cap_holds_while_the_keeper_is_down() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().spawn_client(1, "a", 5000);
+    harness.machine().keeper = None;
+    harness.poll().await;
+    assert_eq!(harness.machine().actions, [TerminateClient(1), Kill(1)]);
+}
+
+#[tokio::test]
+async fn a_process_outside_mps_is_reported_once_and_is_capped_too() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().spawn_outside_mps(1, "a", 1000);
+    harness.poll_for_seconds(5).await;
+    assert_eq!(harness.take_events(), [GpuEvent::ProcessOutsideMps { container: allocation("a", None).id }]);
+    assert_eq!(harness.machine().actions, []);
+
+    harness.machine().on_gpu[0].used_mib = 5000;
+    harness.poll().await;
+    assert_eq!(harness.machine().actions, [Kill(1)]);
+}
+
+#[tokio::test]
+async fn a_container_is_killed_when_a_dead_workers_children_keep_it_over_its_share() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().spawn_client(1, "a", 5000);
+    harness.machine().has_children.insert(1);
+    harness.machine().spawn(2, "a");
+    harness.machine().spawn_client(3, "b", 1000);
+    harness.poll_for_seconds(1).await;
+    assert_eq!(harness.machine().living(), [2, 3], "the driver gets time to free the memory");
+    harness.take_events();
+
+    harness.poll_for_seconds(3).await;
+    assert_eq!(harness.machine().living(), [3]);
+    let container = allocation("a", None).id;
+    assert_eq!(harness.take_events(), [GpuEvent::ContainerKilled { container, used_mib: 5000, limit_mib: 4096 }]);
+}
+
+#[tokio::test]
+async fn a_whole_gpu_and_a_process_in_no_container_have_no_cap() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().allocations = vec![allocation("a", None)];
+    harness.machine().spawn_outside_mps(1, "a", 9000);
+    harness.machine().spawn_outside_mps(2, "a", 6000);
+    harness.machine().processes.insert(2, None);
+    harness.poll_for_seconds(5).await;
+    assert_eq!((harness.take_events(), harness.machine().living()), (vec![], vec![1, 2]));
+    assert_eq!(harness.status().usage[&allocation("a", None).id].used_mib, 9000);
+}
+
+#[tokio::test]
+async fn a_container_waits_for_the_memory_of_a_deleted_workload_only_if_it_may_need_it() {
+    for (leftover_mib, waits) in [(8000, false), (9000, true)] {
+        let mut harness = Harness::healthy().await;
+        harness.machine().spawn_client(1, "deleted", leftover_mib);
+        let first = harness.poll_for(&[Mode::Shared]).await.unwrap();
+        assert_eq!(first.blocker(Mode::Shared, &first.releasing).is_some(), waits);
+
+        harness.machine().exit(1);
+        assert_eq!(harness.poll_for(&[Mode::Shared]).await.unwrap().blocker(Mode::Shared, &first.releasing), None);
+    }
+}

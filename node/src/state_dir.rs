@@ -1,0 +1,72 @@
+//! The files that gpushare keeps on a node.
+//!
+//! None of these paths may ever move. The kubelet mounts them again whenever it restarts a container, and the keeper
+//! may be from an older release than the plugin.
+
+use std::{
+    fs::{self, File, Permissions},
+    io,
+    os::unix::{fs::PermissionsExt, net::UnixListener},
+    path::{Path, PathBuf},
+};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct StateDir {
+    /// gpushare's folder on the node, mounted here at the same path.
+    #[arg(long = "state-dir", value_name = "STATE_DIR", default_value = "/var/lib/gpushare")]
+    pub path: PathBuf,
+}
+
+impl StateDir {
+    pub fn keeper_socket(&self) -> PathBuf {
+        self.path.join("keeper.sock")
+    }
+
+    /// The MPS daemon's own folder, with its privileged socket.
+    pub fn daemon_dir(&self, gpu: &str) -> PathBuf {
+        self.path.join("mps").join(gpu).join("daemon")
+    }
+
+    /// What pods get: a folder with nothing but a hard link to the daemon's `control` socket.
+    pub fn client_dir(&self, gpu: &str) -> PathBuf {
+        self.path.join("mps").join(gpu).join("client")
+    }
+
+    /// What sidecars get: a folder with the node's socket.
+    pub fn node_dir(&self) -> PathBuf {
+        self.path.join("node")
+    }
+
+    pub fn spawn_safe_dir(&self) -> PathBuf {
+        self.path.join("spawn-safe")
+    }
+
+    /// Waits until no other `program` runs on the node. The lock is held for as long as the returned file is open.
+    pub fn lock(&self, program: &str) -> io::Result<File> {
+        fs::create_dir_all(&self.path)?;
+        // Pods reach the folders inside through their mounts; the node's own users need no access.
+        fs::set_permissions(&self.path, Permissions::from_mode(0o700))?;
+        let file = File::create(self.path.join(format!("{program}.lock")))?;
+        file.lock()?;
+        Ok(file)
+    }
+}
+
+pub fn remove_if_present(path: &Path) -> io::Result<()> {
+    fs::remove_file(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Listens at `path`, in place of whatever an earlier process left there.
+pub fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
+    remove_if_present(path)?;
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    Ok(listener)
+}
+
+/// [`listen`], for tokio.
+pub fn listen_async(path: &Path, mode: u32) -> io::Result<tokio::net::UnixListener> {
+    let listener = listen(path, mode)?;
+    listener.set_nonblocking(true)?;
+    tokio::net::UnixListener::from_std(listener)
+}
