@@ -5,22 +5,22 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::chips::Chip;
+use crate::chips::ChipSpec;
 
 pub const DRIVER_VERSION: &str = "580.178.04";
 pub const CUDA_VERSION: i32 = 13000;
-const MOST_CARDS: usize = 16;
+const MAX_CARDS: usize = 16;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct CardSpec {
     pub name: String,
     pub uuid: [u8; 16],
     pub minor: usize,
     pub bytes: u64,
-    pub chip: Chip,
+    pub chip: ChipSpec,
 }
 
-impl Card {
+impl CardSpec {
     /// The UUID as NVML writes it.
     pub fn uuid_text(&self) -> String {
         let hex = format!("{:032x}", u128::from_be_bytes(self.uuid));
@@ -29,22 +29,22 @@ impl Card {
 }
 
 /// Reads `[COUNTx]GIB[:MODEL],...`. The same host always gets the same UUIDs.
-pub fn parse(description: &str, host: &str) -> Result<Vec<Card>> {
+pub fn parse(description: &str, host: &str) -> Result<Vec<CardSpec>> {
     let mut kinds = Vec::new();
     for part in description.split(',') {
         let (count, gib, model) = parse_part(part.trim()).with_context(|| {
             format!("{part:?} is not [COUNTx]GIB[:MODEL]; write 16, 4x16, 24,48 or 2x16:A10,80:H100")
         })?;
-        ensure!(kinds.len() + usize::from(count) <= MOST_CARDS, "a node has at most {MOST_CARDS} GPUs");
+        ensure!(kinds.len() + usize::from(count) <= MAX_CARDS, "a node has at most {MAX_CARDS} GPUs");
         kinds.extend(std::iter::repeat_n((gib, model), count.into()));
     }
-    let cards = kinds.iter().enumerate().map(|(index, &(gib, model))| Card {
+    let cards = kinds.iter().enumerate().map(|(index, &(gib, model))| CardSpec {
         name: format!("NVIDIA {model}"),
         uuid: uuid(host, index),
         // On real nodes too, a card's device node need not carry its index.
         minor: (index + 1) % kinds.len(),
         bytes: u64::from(gib) << 30,
-        chip: Chip::of(model),
+        chip: ChipSpec::of(model),
     });
     Ok(cards.collect())
 }

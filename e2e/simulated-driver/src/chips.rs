@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Chip {
+pub struct ChipSpec {
     pub compute_capability: (i32, i32),
     pub multiprocessors: u32,
 }
 
-const H100: Chip = Chip { compute_capability: (9, 0), multiprocessors: 132 };
+const H100: ChipSpec = ChipSpec { compute_capability: (9, 0), multiprocessors: 132 };
 
 /// The words of a model's name, its compute capability and its multiprocessors. The first match counts.
 const MODELS: [(&[&str], (i32, i32), u32); 13] = [
@@ -27,7 +27,7 @@ const MODELS: [(&[&str], (i32, i32), u32); 13] = [
     (&["B200"], (10, 0), 148),
 ];
 
-impl Chip {
+impl ChipSpec {
     /// A model that is not listed has the chip of an H100, on which the real driver was measured.
     pub fn of(model: &str) -> Self {
         let model = model.to_uppercase();
@@ -54,6 +54,6 @@ mod tests {
     #[test]
     fn a_model_is_found_by_whole_words() {
         let models = ["A10", "A100-SXM4-80GB", "H100 80GB HBM3", "H100 PCIe", "H100-PCIe", "B200", "Simulated GPU"];
-        assert_eq!(models.map(|model| Chip::of(model).multiprocessors), [72, 108, 132, 114, 114, 148, 132]);
+        assert_eq!(models.map(|model| ChipSpec::of(model).multiprocessors), [72, 108, 132, 114, 114, 148, 132]);
     }
 }

@@ -1,4 +1,4 @@
-//! Lines of JSON over a Unix socket, and the way to the kernel's.
+//! Sends and receives lines of JSON on a Unix socket, and finds the socket of the simulated kernel driver.
 
 use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader};
@@ -12,7 +12,7 @@ use rustix::net::SendFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{Answer, CudaError, Pid, Request};
+use crate::protocol::{CudaError, CudaResult, DriverRequest, Pid};
 
 /// The kernel's socket within a driver's folder. It lies beside the libraries, so it goes wherever they are mounted.
 pub const KERNEL_SOCKET: &str = "lib64/simulated-gpu.sock";
@@ -44,9 +44,9 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-pub struct Link(BufReader<UnixStream>);
+pub struct Connection(BufReader<UnixStream>);
 
-impl Link {
+impl Connection {
     pub fn new(stream: UnixStream) -> Self {
         Self(BufReader::new(stream))
     }
@@ -87,13 +87,13 @@ impl Link {
         self.receive()
     }
 
-    /// Asks the kernel. If it has gone away, that is CUDA's unknown error.
-    pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Answer<T> {
+    /// Sends a request to the kernel driver. If that is not running, the result is CUDA's unknown error.
+    pub fn request<T: DeserializeOwned>(&mut self, request: DriverRequest) -> CudaResult<T> {
         self.exchange(&request).unwrap_or(Err(CudaError::Unknown))
     }
 }
 
-impl AsFd for Link {
+impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.get_ref().as_fd()
     }

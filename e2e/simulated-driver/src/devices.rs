@@ -5,14 +5,14 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use crate::cards::Card;
-use crate::protocol::{GpuReport, Id};
+use crate::cards::CardSpec;
+use crate::protocol::{GpuSnapshot, Id};
 
 pub const CONTROL_NODE: &str = "/dev/nvidiactl";
 pub const UVM_NODE: &str = "/dev/nvidia-uvm";
 pub const UVM_TOOLS_NODE: &str = "/dev/nvidia-uvm-tools";
 
-pub fn node(card: &Card) -> PathBuf {
+pub fn node(card: &CardSpec) -> PathBuf {
     format!("/dev/nvidia{}", card.minor).into()
 }
 
@@ -21,13 +21,13 @@ pub fn open(node: impl AsRef<Path>) -> io::Result<File> {
 }
 
 /// The GPUs whose device node this process can open.
-pub fn reachable(mut gpus: Vec<GpuReport>) -> Vec<GpuReport> {
+pub fn reachable(mut gpus: Vec<GpuSnapshot>) -> Vec<GpuSnapshot> {
     gpus.retain(|gpu| open(node(&gpu.card)).is_ok());
     gpus
 }
 
 /// Applies `CUDA_VISIBLE_DEVICES`: ordinals or beginnings of UUIDs, up to the first that names no working GPU.
-pub fn visible_to_cuda(mut gpus: Vec<GpuReport>) -> Vec<GpuReport> {
+pub fn visible_to_cuda(mut gpus: Vec<GpuSnapshot>) -> Vec<GpuSnapshot> {
     gpus.retain(|gpu| !gpu.lost);
     let Ok(wanted) = std::env::var("CUDA_VISIBLE_DEVICES") else { return gpus };
     let find = |name: &str| match name.parse::<usize>() {

@@ -1,4 +1,4 @@
-//! What the two libraries share in speaking C.
+//! The macro with which the two libraries export their C functions.
 
 /// Exports each function under all its names. A body gives `Result<(), $error>`; C gets 0 or the error's number.
 #[macro_export]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use crate::cards::{Card, DRIVER_VERSION};
+use crate::cards::{CardSpec, DRIVER_VERSION};
 use crate::devices;
 
 const CARDS_FILE: &str = "cards.json";
@@ -17,7 +17,7 @@ const LIBRARIES: [(&str, &str); 2] = [("libcuda.so", "libcuda.so"), ("libnvidia_
 const DEVTMPFS: &str = " - devtmpfs ";
 
 /// Installs the files beside this program in `driver`. Running it again, as after a reboot, does no harm.
-pub fn install(driver: &Path, cards: &[Card]) -> Result<()> {
+pub fn install(driver: &Path, cards: &[CardSpec]) -> Result<()> {
     ensure!(
         !dev_is_the_machines()?,
         "/dev is the machine's own; give this process a private one, as e2e/simulated-driver/with-gpus does"
@@ -34,8 +34,8 @@ pub fn install(driver: &Path, cards: &[Card]) -> Result<()> {
     for (source, name) in LIBRARIES {
         let (file, soname) = (format!("{name}.{DRIVER_VERSION}"), format!("{name}.1"));
         copy(&built.join(source), &lib.join(&file))?;
-        symlink(&file, vacated(&lib.join(&soname)))?;
-        symlink(&soname, vacated(&lib.join(name)))?;
+        symlink(&file, cleared(&lib.join(&soname)))?;
+        symlink(&soname, cleared(&lib.join(name)))?;
     }
     fs::write(driver.join(CARDS_FILE), serde_json::to_vec(cards)?)?;
 
@@ -46,7 +46,7 @@ pub fn install(driver: &Path, cards: &[Card]) -> Result<()> {
     Ok(())
 }
 
-pub fn installed_cards(driver: &Path) -> Result<Vec<Card>> {
+pub fn installed_cards(driver: &Path) -> Result<Vec<CardSpec>> {
     let text = fs::read(driver.join(CARDS_FILE))
         .with_context(|| format!("{} holds no driver; run `simulated-gpu install` first", driver.display()))?;
     Ok(serde_json::from_slice(&text)?)
@@ -59,7 +59,7 @@ fn dev_is_the_machines() -> Result<bool> {
     Ok(mounts.lines().any(|mount| mount.split(' ').nth(2) == Some(&number) && mount.contains(DEVTMPFS)))
 }
 
-fn vacated(path: &Path) -> &Path {
+fn cleared(path: &Path) -> &Path {
     let _ = fs::remove_file(path);
     path
 }
@@ -67,12 +67,12 @@ fn vacated(path: &Path) -> &Path {
 fn copy(from: &Path, to: &Path) -> Result<()> {
     ensure!(from.exists(), "{} is missing; run the copy that `cargo build --workspace` makes", from.display());
     ensure!(to.canonicalize().ok().as_deref() != Some(from), "run the copy that cargo built, not the installed one");
-    fs::copy(from, vacated(to)).with_context(|| format!("copying {} to {}", from.display(), to.display()))?;
+    fs::copy(from, cleared(to)).with_context(|| format!("copying {} to {}", from.display(), to.display()))?;
     Ok(())
 }
 
 /// Each node is the null device, which container runtimes pass on like any other and which anyone can open.
 fn make_node(node: &Path) -> Result<()> {
-    mknodat(CWD, vacated(node), FileType::CharacterDevice, Mode::empty(), makedev(1, 3))?;
+    mknodat(CWD, cleared(node), FileType::CharacterDevice, Mode::empty(), makedev(1, 3))?;
     Ok(fs::set_permissions(node, Permissions::from_mode(0o666))?)
 }

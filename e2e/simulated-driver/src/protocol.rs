@@ -1,10 +1,10 @@
-//! What the libraries and programs ask of the kernel. A GPU is always named by its index on the node.
+//! The requests that the libraries and programs send to the kernel driver. A GPU is named by its index.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cards::Card;
+use crate::cards::CardSpec;
 
 pub const MIB: u64 = 1 << 20;
 
@@ -14,13 +14,13 @@ pub type Id = u64;
 
 /// Each request's comment names the type of its answer.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// `Vec<GpuReport>`
+pub enum DriverRequest {
+    /// `Vec<GpuSnapshot>`
     Gpus,
     /// `Events`: waits for an Xid on one of `gpus`, from position `from` of the kernel's log on.
     Events { from: usize, gpus: Vec<usize>, timeout: Duration },
     /// `()`
-    Inject { gpu: usize, trouble: Trouble },
+    Inject { gpu: usize, injection: Injection },
 
     /// `()`: the caller is a CUDA process for as long as it lives.
     Attach { server: Option<Id> },
@@ -37,9 +37,9 @@ pub enum Request {
     /// `Duration`: how long the context's queued work will still run.
     Pending { context: Id },
 
-    /// `Id`: the caller is an MPS control daemon that answers for the server with this PID until it hangs up.
+    /// `Id`: the caller is an MPS control daemon that runs the server with this PID until it disconnects.
     AdoptServer { pid: Pid, gpus: Vec<usize> },
-    /// `ServerReport`
+    /// `ServerStatus`
     Server { server: Id },
     /// `Pid`: waits for a fault of the server after the first `seen`, and names the client that its log blames.
     NextFault { server: Id, seen: usize },
@@ -54,7 +54,7 @@ pub struct Limits {
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub enum Trouble {
+pub enum Injection {
     Fault,
     Xid(u64),
     Lose,
@@ -62,29 +62,29 @@ pub enum Trouble {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct GpuReport {
+pub struct GpuSnapshot {
     pub index: usize,
-    pub card: Card,
+    pub card: CardSpec,
     pub lost: bool,
     pub busy: bool,
-    pub processes: Vec<ProcessReport>,
+    pub processes: Vec<ProcessMemory>,
 }
 
-impl GpuReport {
+impl GpuSnapshot {
     pub fn used(&self) -> u64 {
         self.processes.iter().map(|process| process.bytes).sum()
     }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ProcessReport {
+pub struct ProcessMemory {
     pub pid: Pid,
     pub bytes: u64,
     pub mps_client: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ServerReport {
+pub struct ServerStatus {
     pub faulted: bool,
     pub clients: Vec<Pid>,
 }
@@ -155,4 +155,4 @@ impl std::fmt::Display for CudaError {
 
 impl std::error::Error for CudaError {}
 
-pub type Answer<T> = Result<T, CudaError>;
+pub type CudaResult<T> = Result<T, CudaError>;

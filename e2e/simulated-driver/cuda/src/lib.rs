@@ -4,6 +4,7 @@
 //! Every function asks of its pointers what the CUDA driver API asks.
 #![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments)]
 
+mod handle;
 mod memory;
 mod process;
 mod ptx;
@@ -12,11 +13,12 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;
 
 use simulated_driver::cards::CUDA_VERSION;
-use simulated_driver::protocol::{Answer, CudaError};
+use simulated_driver::protocol::{CudaError, CudaResult};
 
-use crate::process::{Handle, with};
+use crate::handle::Handle;
+use crate::process::with;
 
-unsafe fn put<T>(out: *mut T, value: T) -> Answer<()> {
+unsafe fn put<T>(out: *mut T, value: T) -> CudaResult<()> {
     if out.is_null() {
         return Err(CudaError::InvalidValue);
     }
@@ -24,11 +26,11 @@ unsafe fn put<T>(out: *mut T, value: T) -> Answer<()> {
     Ok(())
 }
 
-fn non_null<T>(pointer: *const T) -> Answer<*const T> {
+fn non_null<T>(pointer: *const T) -> CudaResult<*const T> {
     if pointer.is_null() { Err(CudaError::InvalidValue) } else { Ok(pointer) }
 }
 
-unsafe fn text<'a>(pointer: *const c_char) -> Answer<&'a str> {
+unsafe fn text<'a>(pointer: *const c_char) -> CudaResult<&'a str> {
     unsafe { CStr::from_ptr(non_null(pointer)?) }.to_str().map_err(|_| CudaError::InvalidValue)
 }
 
@@ -54,8 +56,8 @@ simulated_driver::export! {
     }
     fn cuDeviceGetName(out: *mut u8, length: c_int, device: c_int) {
         let name = with(|p| Ok(p.card(device)?.name.clone()))?;
-        let room = usize::try_from(length.saturating_sub(1)).map_err(|_| CudaError::InvalidValue)?;
-        name.bytes().take(room).chain([0]).enumerate().try_for_each(|(at, byte)| put(out.wrapping_add(at), byte))
+        let capacity = usize::try_from(length.saturating_sub(1)).map_err(|_| CudaError::InvalidValue)?;
+        name.bytes().take(capacity).chain([0]).enumerate().try_for_each(|(at, byte)| put(out.wrapping_add(at), byte))
     }
     fn cuDeviceGetAttribute(out: *mut c_int, attribute: c_uint, device: c_int) {
         put(out, with(|p| p.attribute(device, attribute))?)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::process::Handle;
+use crate::handle::Handle;
 
 const PAGE: u64 = 4096;
 /// Far from zero, so that small numbers are illegal addresses.

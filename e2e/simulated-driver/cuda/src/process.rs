@@ -1,4 +1,4 @@
-//! The state of CUDA in one process: its devices, contexts and modules, and its links to the kernel and to MPS.
+//! The state of CUDA in one process: its devices, contexts and modules, and its connections to the kernel and to MPS.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -9,22 +9,20 @@ use std::sync::{Mutex, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
-use simulated_driver::cards::Card;
+use simulated_driver::cards::CardSpec;
+use simulated_driver::connection::Connection;
 use simulated_driver::devices;
-use simulated_driver::link::Link;
-use simulated_driver::mps::{self, Admission, Call, limits};
-use simulated_driver::protocol::{Answer, CudaError, GpuReport, Id, Limits, Request};
+use simulated_driver::mps::{self, DaemonCall, ServerInfo, limits};
+use simulated_driver::protocol::{CudaError, CudaResult, DriverRequest, GpuSnapshot, Id, Limits};
 
+use crate::handle::Handle;
 use crate::memory::Memory;
 use crate::ptx::{self, Kernel, Shape};
 
-/// A context, module or function as the caller holds it; never zero.
-pub type Handle = u64;
-
 /// A real context opens its descriptors some way into its start, and can have no work in flight until the end of it.
 const HALF_A_CONTEXT_START: Duration = Duration::from_millis(60);
-/// How soon a waiting thread hears of a fault.
-const SYNC_POLL: Duration = Duration::from_millis(50);
+/// How soon a waiting thread notices a fault.
+const SYNC_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The process that called `cuInit`. It is read before the lock, which a fork may have copied while it was held.
 static STARTED_IN: AtomicU32 = AtomicU32::new(0);
@@ -35,7 +33,7 @@ thread_local! {
 }
 
 struct Device {
-    gpu: GpuReport,
+    gpu: GpuSnapshot,
     limits: Limits,
     /// The primary context, and how often it is retained.
     primary: Option<(Handle, u32)>,
@@ -47,8 +45,8 @@ struct Context {
 }
 
 pub struct Process {
-    kernel: Link,
-    control_daemon: Option<Link>,
+    kernel: Connection,
+    control_daemon: Option<Connection>,
     devices: Vec<Device>,
     contexts: BTreeMap<Handle, Context>,
     memory: Memory,
@@ -58,7 +56,7 @@ pub struct Process {
     _nodes: Vec<File>,
 }
 
-pub fn start() -> Answer<()> {
+pub fn start() -> CudaResult<()> {
     let pid = std::process::id();
     if STARTED_IN.compare_exchange(0, pid, Ordering::SeqCst, Ordering::SeqCst).is_err_and(|starter| starter != pid) {
         return Err(CudaError::NotInitialized);
@@ -70,7 +68,7 @@ pub fn start() -> Answer<()> {
     Ok(())
 }
 
-pub fn with<T>(call: impl FnOnce(&mut Process) -> Answer<T>) -> Answer<T> {
+pub fn with<T>(call: impl FnOnce(&mut Process) -> CudaResult<T>) -> CudaResult<T> {
     if STARTED_IN.load(Ordering::SeqCst) != std::process::id() {
         return Err(CudaError::NotInitialized);
     }
@@ -85,46 +83,48 @@ pub fn pop() -> Option<Handle> {
     CONTEXT_STACK.try_with(|stack| stack.borrow_mut().pop()).ok()?
 }
 
-pub fn synchronize() -> Answer<()> {
+pub fn synchronize() -> CudaResult<()> {
     loop {
         match with(Process::pending)? {
             Duration::ZERO => return Ok(()),
-            pending => sleep(pending.min(SYNC_POLL)),
+            pending => sleep(pending.min(SYNC_POLL_INTERVAL)),
         }
     }
 }
 
 /// Touches device memory once the queued work has ended.
-pub fn on_memory(touch: impl FnOnce(&mut Memory) -> Option<()>) -> Answer<()> {
+pub fn on_memory(touch: impl FnOnce(&mut Memory) -> Option<()>) -> CudaResult<()> {
     synchronize()?;
     with(|process| touch(&mut process.memory).ok_or(CudaError::InvalidValue))
 }
 
 impl Process {
-    fn new() -> Answer<Self> {
+    fn new() -> CudaResult<Self> {
         let open = |node| devices::open(node).map_err(|_| CudaError::NoDevice);
         let mut nodes = vec![open(devices::CONTROL_NODE)?];
-        let mut kernel = Link::to_kernel().map_err(|_| CudaError::NoDevice)?;
-        let mut gpus = devices::reachable(kernel.ask(Request::Gpus)?);
+        let mut kernel = Connection::to_kernel().map_err(|_| CudaError::NoDevice)?;
+        let mut gpus = devices::reachable(kernel.request(DriverRequest::Gpus)?);
         if gpus.iter().all(|gpu| gpu.lost) {
             return Err(CudaError::NoDevice);
         }
         nodes.push(devices::open(devices::UVM_NODE).map_err(|_| CudaError::Unknown)?);
 
-        let mut control_daemon = Link::connect(&mps::pipe_directory().join(mps::CONTROL_SOCKET)).ok();
-        let admit = |daemon: &mut Link| -> Answer<Admission> {
-            daemon.exchange(&Call::NewClient).unwrap_or(Err(CudaError::MpsConnectionFailed))
+        let mut control_daemon = Connection::connect(&mps::pipe_directory().join(mps::CONTROL_SOCKET)).ok();
+        let admit = |daemon: &mut Connection| -> CudaResult<ServerInfo> {
+            daemon.exchange(&DaemonCall::NewClient).unwrap_or(Err(CudaError::MpsConnectionFailed))
         };
-        let admission = control_daemon.as_mut().map(admit).transpose()?;
-        gpus.retain(|gpu| admission.as_ref().is_none_or(|admission| admission.gpus.contains(&gpu.index)));
+        let server_info = control_daemon.as_mut().map(admit).transpose()?;
+        gpus.retain(|gpu| server_info.as_ref().is_none_or(|server_info| server_info.gpus.contains(&gpu.index)));
         let gpus = devices::visible_to_cuda(gpus);
         if gpus.is_empty() {
             return Err(CudaError::NoDevice);
         }
         nodes.extend(gpus.iter().filter_map(|gpu| devices::open(devices::node(&gpu.card)).ok()));
-        kernel.ask::<()>(Request::Attach { server: admission.as_ref().map(|admission| admission.server) })?;
+        kernel.request::<()>(DriverRequest::Attach {
+            server: server_info.as_ref().map(|server_info| server_info.server),
+        })?;
 
-        let limits = limits_of(admission.as_ref(), &gpus);
+        let limits = limits_of(server_info.as_ref(), &gpus);
         Ok(Self {
             kernel,
             control_daemon,
@@ -141,19 +141,19 @@ impl Process {
         self.devices.len() as i32
     }
 
-    fn device(&mut self, ordinal: i32) -> Answer<&mut Device> {
+    fn device(&mut self, ordinal: i32) -> CudaResult<&mut Device> {
         usize::try_from(ordinal).ok().and_then(|at| self.devices.get_mut(at)).ok_or(CudaError::InvalidDevice)
     }
 
-    pub fn card(&mut self, device: i32) -> Answer<&Card> {
+    pub fn card(&mut self, device: i32) -> CudaResult<&CardSpec> {
         Ok(&self.device(device)?.gpu.card)
     }
 
-    pub fn attribute(&mut self, device: i32, attribute: u32) -> Answer<i32> {
+    pub fn attribute(&mut self, device: i32, attribute: u32) -> CudaResult<i32> {
         let multiprocessors = self.device(device)?.limits.multiprocessors;
         let (major, minor) = self.card(device)?.chip.compute_capability;
         Ok(match attribute {
-            1 => ptx::MOST_THREADS_IN_A_BLOCK as i32,
+            1 => ptx::MAX_THREADS_IN_A_BLOCK as i32,
             10 => 32, // threads in a warp
             16 => multiprocessors.cast_signed(),
             20 => 0, // compute mode: default
@@ -165,35 +165,36 @@ impl Process {
         })
     }
 
-    pub fn create_context(&mut self, device: i32) -> Answer<Handle> {
+    pub fn create_context(&mut self, device: i32) -> CudaResult<Handle> {
         let Device { gpu, limits, .. } = self.device(device)?;
         let (path, gpu, limits) = (devices::node(&gpu.card), gpu.index, *limits);
         if let Some(daemon) = &mut self.control_daemon {
-            daemon.exchange::<()>(&Call::NewContext).map_err(|_| CudaError::MpsConnectionFailed)?;
+            daemon.exchange::<()>(&DaemonCall::NewContext).map_err(|_| CudaError::MpsConnectionFailed)?;
         }
         sleep(HALF_A_CONTEXT_START);
         let node = devices::open(path).map_err(|_| CudaError::Unknown)?;
-        let context: Id = self.kernel.ask(Request::CreateContext { gpu, descriptor: node.as_raw_fd(), limits })?;
+        let context: Id =
+            self.kernel.request(DriverRequest::CreateContext { gpu, descriptor: node.as_raw_fd(), limits })?;
         devices::claim(&node, context).map_err(|_| CudaError::Unknown)?;
         sleep(HALF_A_CONTEXT_START);
         self.contexts.insert(context, Context { device, _node: node });
         Ok(context)
     }
 
-    pub fn destroy_context(&mut self, context: Handle) -> Answer<()> {
+    pub fn destroy_context(&mut self, context: Handle) -> CudaResult<()> {
         let _open_until_destroyed = self.contexts.remove(&context).ok_or(CudaError::InvalidContext)?;
         self.memory.free_all(context);
         if current() == context {
             pop();
         }
-        self.kernel.ask(Request::DestroyContext { context })
+        self.kernel.request(DriverRequest::DestroyContext { context })
     }
 
-    pub fn has_primary(&mut self, device: i32) -> Answer<bool> {
+    pub fn has_primary(&mut self, device: i32) -> CudaResult<bool> {
         Ok(self.device(device)?.primary.is_some())
     }
 
-    pub fn retain_primary(&mut self, device: i32) -> Answer<Handle> {
+    pub fn retain_primary(&mut self, device: i32) -> CudaResult<Handle> {
         let (context, users) = match self.device(device)?.primary {
             Some(primary) => primary,
             None => (self.create_context(device)?, 0),
@@ -202,53 +203,53 @@ impl Process {
         Ok(context)
     }
 
-    pub fn release_primary(&mut self, device: i32) -> Answer<()> {
+    pub fn release_primary(&mut self, device: i32) -> CudaResult<()> {
         let primary = &mut self.device(device)?.primary;
         let (context, users) = primary.ok_or(CudaError::InvalidContext)?;
         *primary = (users > 1).then_some((context, users - 1));
         if users > 1 { Ok(()) } else { self.destroy_context(context) }
     }
 
-    pub fn push(&self, context: Handle) -> Answer<()> {
+    pub fn push(&self, context: Handle) -> CudaResult<()> {
         self.contexts.get(&context).ok_or(CudaError::InvalidContext)?;
         CONTEXT_STACK.try_with(|stack| stack.borrow_mut().push(context)).map_err(|_| CudaError::InvalidContext)
     }
 
-    pub fn set_current(&self, context: Handle) -> Answer<()> {
+    pub fn set_current(&self, context: Handle) -> CudaResult<()> {
         pop();
         if context == 0 { Ok(()) } else { self.push(context) }
     }
 
-    pub fn current_device(&self) -> Answer<i32> {
+    pub fn current_device(&self) -> CudaResult<i32> {
         Ok(self.contexts.get(&current()).ok_or(CudaError::InvalidContext)?.device)
     }
 
-    pub fn pending(&mut self) -> Answer<Duration> {
-        self.kernel.ask(Request::Pending { context: current() })
+    pub fn pending(&mut self) -> CudaResult<Duration> {
+        self.kernel.request(DriverRequest::Pending { context: current() })
     }
 
     /// Free and total bytes.
-    pub fn memory_info(&mut self) -> Answer<(u64, u64)> {
+    pub fn memory_info(&mut self) -> CudaResult<(u64, u64)> {
         let total = self.card(self.current_device()?)?.bytes;
-        Ok((self.kernel.ask(Request::FreeMemory { context: current() })?, total))
+        Ok((self.kernel.request(DriverRequest::FreeMemory { context: current() })?, total))
     }
 
-    pub fn allocate(&mut self, bytes: u64) -> Answer<u64> {
+    pub fn allocate(&mut self, bytes: u64) -> CudaResult<u64> {
         if bytes == 0 {
             return Err(CudaError::InvalidValue);
         }
         let context = current();
         let total = self.memory.allocated(context).saturating_add(bytes);
-        self.kernel.ask::<()>(Request::Allocated { context, bytes: total })?;
+        self.kernel.request::<()>(DriverRequest::Allocated { context, bytes: total })?;
         Ok(self.memory.allocate(context, bytes))
     }
 
-    pub fn free(&mut self, address: u64) -> Answer<()> {
+    pub fn free(&mut self, address: u64) -> CudaResult<()> {
         let context = self.memory.free(address).ok_or(CudaError::InvalidValue)?;
-        self.kernel.ask(Request::Allocated { context, bytes: self.memory.allocated(context) })
+        self.kernel.request(DriverRequest::Allocated { context, bytes: self.memory.allocated(context) })
     }
 
-    pub fn load_module(&mut self, source: &str) -> Answer<Handle> {
+    pub fn load_module(&mut self, source: &str) -> CudaResult<Handle> {
         self.pending()?;
         let kernels = ptx::parse(source).map_err(|reason| {
             eprintln!("simulated libcuda: {reason}");
@@ -259,11 +260,11 @@ impl Process {
         Ok(self.modules)
     }
 
-    pub fn module(&self, module: Handle) -> Answer<Handle> {
+    pub fn module(&self, module: Handle) -> CudaResult<Handle> {
         (1..=self.modules).contains(&module).then_some(module).ok_or(CudaError::InvalidHandle)
     }
 
-    pub fn function(&self, module: Handle, name: &str) -> Answer<Handle> {
+    pub fn function(&self, module: Handle, name: &str) -> CudaResult<Handle> {
         let module = self.module(module)?;
         let position = self.functions.iter().position(|(owner, kernel)| *owner == module && kernel.name == name);
         Ok(position.ok_or(CudaError::NotFound)? as Handle + 1)
@@ -274,18 +275,18 @@ impl Process {
         &mut self,
         function: Handle,
         shape: Shape,
-        argument: impl Fn(usize, usize) -> Answer<u64>,
-    ) -> Answer<()> {
+        argument: impl Fn(usize, usize) -> CudaResult<u64>,
+    ) -> CudaResult<()> {
         let (_, kernel) = self.functions.get(function.wrapping_sub(1) as usize).ok_or(CudaError::InvalidHandle)?;
         if !shape.is_valid() {
             return Err(CudaError::InvalidValue);
         }
         let arguments = kernel.parameter_sizes.iter().enumerate().map(|(position, &bytes)| argument(position, bytes));
-        let (lasts, fault) = match kernel.run(shape, &arguments.collect::<Answer<Vec<_>>>()?, &mut self.memory) {
+        let (lasts, fault) = match kernel.run(shape, &arguments.collect::<CudaResult<Vec<_>>>()?, &mut self.memory) {
             Ok(lasts) => (lasts, None),
             Err(error) => (Duration::ZERO, Some(error)),
         };
-        match self.kernel.ask(Request::Launch { context: current(), lasts, fault }) {
+        match self.kernel.request(DriverRequest::Launch { context: current(), lasts, fault }) {
             // A launch does not talk to the MPS server, so its loss shows only at the next wait.
             Err(CudaError::MpsRpcFailure) => Ok(()),
             answer => answer,
@@ -294,12 +295,12 @@ impl Process {
 }
 
 /// Outside MPS the environment limits nothing.
-fn limits_of(admission: Option<&Admission>, gpus: &[GpuReport]) -> Vec<Limits> {
+fn limits_of(server_info: Option<&ServerInfo>, gpus: &[GpuSnapshot]) -> Vec<Limits> {
     let chips = gpus.iter().map(|gpu| gpu.card.chip);
-    let Some(admission) = admission else {
+    let Some(server_info) = server_info else {
         return chips.map(|chip| Limits { bytes: None, multiprocessors: chip.multiprocessors }).collect();
     };
-    let percentage = limits::thread_percentage().unwrap_or(100.0).min(admission.thread_percentage);
+    let percentage = limits::thread_percentage().unwrap_or(100.0).min(server_info.thread_percentage);
     let memory = std::env::var("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT").unwrap_or_default();
     let limits = chips.zip(limits::memory_limits(&memory, gpus.len()));
     limits.map(|(chip, bytes)| Limits { bytes, multiprocessors: chip.multiprocessors_under(percentage) }).collect()

@@ -9,12 +9,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use simulated_driver::cards::{CUDA_VERSION, DRIVER_VERSION};
+use simulated_driver::connection::Connection;
 use simulated_driver::devices;
-use simulated_driver::link::Link;
-use simulated_driver::protocol::{Events, GpuReport, ProcessReport, Request};
+use simulated_driver::protocol::{DriverRequest, Events, GpuSnapshot, ProcessMemory};
 
 type Device = usize;
-type Outcome<T = ()> = Result<T, Error>;
+type NvmlResult<T = ()> = Result<T, Error>;
 
 const XID_CRITICAL_ERROR: u64 = 8;
 const NO_INSTANCE: c_uint = c_uint::MAX;
@@ -60,31 +60,31 @@ pub struct EventSet {
     next: Mutex<usize>,
 }
 
-fn kernel() -> Outcome<Link> {
-    Link::to_kernel().map_err(|_| Error::DriverNotLoaded)
+fn kernel() -> NvmlResult<Connection> {
+    Connection::to_kernel().map_err(|_| Error::DriverNotLoaded)
 }
 
-fn all_gpus() -> Outcome<Vec<GpuReport>> {
-    kernel()?.ask(Request::Gpus).map_err(|_| Error::DriverNotLoaded)
+fn all_gpus() -> NvmlResult<Vec<GpuSnapshot>> {
+    kernel()?.request(DriverRequest::Gpus).map_err(|_| Error::DriverNotLoaded)
 }
 
-fn reachable_gpus() -> Outcome<Vec<GpuReport>> {
+fn reachable_gpus() -> NvmlResult<Vec<GpuSnapshot>> {
     all_gpus().map(devices::reachable)
 }
 
-fn working(gpu: GpuReport) -> Outcome<GpuReport> {
+fn working(gpu: GpuSnapshot) -> NvmlResult<GpuSnapshot> {
     if gpu.lost { Err(Error::GpuIsLost) } else { Ok(gpu) }
 }
 
-fn gpu(device: Device) -> Outcome<GpuReport> {
+fn gpu(device: Device) -> NvmlResult<GpuSnapshot> {
     working(all_gpus()?.into_iter().nth(device.wrapping_sub(1)).ok_or(Error::InvalidArgument)?)
 }
 
-fn events(from: usize, gpus: Vec<usize>, timeout: Duration) -> Outcome<Events> {
-    kernel()?.ask(Request::Events { from, gpus, timeout }).map_err(|_| Error::DriverNotLoaded)
+fn events(from: usize, gpus: Vec<usize>, timeout: Duration) -> NvmlResult<Events> {
+    kernel()?.request(DriverRequest::Events { from, gpus, timeout }).map_err(|_| Error::DriverNotLoaded)
 }
 
-unsafe fn put<T>(out: *mut T, value: T) -> Outcome {
+unsafe fn put<T>(out: *mut T, value: T) -> NvmlResult {
     if out.is_null() {
         return Err(Error::InvalidArgument);
     }
@@ -92,8 +92,8 @@ unsafe fn put<T>(out: *mut T, value: T) -> Outcome {
     Ok(())
 }
 
-unsafe fn put_text(out: *mut u8, room: c_uint, text: &str) -> Outcome {
-    if text.len() >= room as usize {
+unsafe fn put_text(out: *mut u8, length: c_uint, text: &str) -> NvmlResult {
+    if text.len() >= length as usize {
         return Err(Error::InsufficientSize);
     }
     text.bytes().chain([0]).enumerate().try_for_each(|(at, byte)| unsafe { put(out.wrapping_add(at), byte) })
@@ -103,14 +103,14 @@ unsafe fn put_processes(
     device: Device,
     count: *mut c_uint,
     out: *mut ProcessInfo,
-    wanted: fn(&ProcessReport) -> bool,
-) -> Outcome {
+    wanted: fn(&ProcessMemory) -> bool,
+) -> NvmlResult {
     let processes: Vec<_> = gpu(device)?.processes.into_iter().filter(wanted).collect();
     let count = unsafe { count.as_mut() }.ok_or(Error::InvalidArgument)?;
     if std::mem::replace(count, processes.len() as c_uint) < *count {
         return Err(Error::InsufficientSize);
     }
-    processes.iter().enumerate().try_for_each(|(at, &ProcessReport { pid, bytes, .. })| unsafe {
+    processes.iter().enumerate().try_for_each(|(at, &ProcessMemory { pid, bytes, .. })| unsafe {
         put(out.wrapping_add(at), ProcessInfo { pid, bytes, instances: [NO_INSTANCE; 2] })
     })
 }
@@ -123,7 +123,7 @@ simulated_driver::export! {
         all_gpus().map(drop)
     }
     fn nvmlShutdown() { Ok(()) }
-    fn nvmlSystemGetDriverVersion(out: *mut u8, room: c_uint) { put_text(out, room, DRIVER_VERSION) }
+    fn nvmlSystemGetDriverVersion(out: *mut u8, length: c_uint) { put_text(out, length, DRIVER_VERSION) }
     fn nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2(out: *mut c_int) { put(out, CUDA_VERSION) }
 
     fn nvmlDeviceGetCount | nvmlDeviceGetCount_v2(out: *mut c_uint) { put(out, reachable_gpus()?.len() as c_uint) }
@@ -141,8 +141,8 @@ simulated_driver::export! {
         let index = gpu(device)?.index;
         put(out, reachable_gpus()?.iter().position(|gpu| gpu.index == index).ok_or(Error::NotFound)? as c_uint)
     }
-    fn nvmlDeviceGetUUID(device: Device, out: *mut u8, room: c_uint) { put_text(out, room, &gpu(device)?.card.uuid_text()) }
-    fn nvmlDeviceGetName(device: Device, out: *mut u8, room: c_uint) { put_text(out, room, &gpu(device)?.card.name) }
+    fn nvmlDeviceGetUUID(device: Device, out: *mut u8, length: c_uint) { put_text(out, length, &gpu(device)?.card.uuid_text()) }
+    fn nvmlDeviceGetName(device: Device, out: *mut u8, length: c_uint) { put_text(out, length, &gpu(device)?.card.name) }
     fn nvmlDeviceGetMinorNumber(device: Device, out: *mut c_uint) { put(out, gpu(device)?.card.minor as c_uint) }
     fn nvmlDeviceGetComputeMode(device: Device, out: *mut c_uint) { gpu(device).and_then(|_| put(out, 0)) }
     fn nvmlDeviceGetMigMode(device: Device, current: *mut c_uint, pending: *mut c_uint) {

@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use simulated_driver::link::Link;
-use simulated_driver::mps::{CONTROL_SOCKET, Call, PRIVILEGED_SOCKET, daemon, pipe_directory};
+use simulated_driver::connection::Connection;
+use simulated_driver::mps::{CONTROL_SOCKET, DaemonCall, PRIVILEGED_SOCKET, daemon, pipe_directory};
 
 fn main() -> ExitCode {
     run().inspect_err(|error| eprintln!("{error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
@@ -23,11 +23,11 @@ fn run() -> Result<()> {
 }
 
 fn send_commands() -> Result<()> {
-    let connect = |socket| Link::connect(&pipe_directory().join(socket)).ok();
-    let link = connect(PRIVILEGED_SOCKET).or_else(|| connect(CONTROL_SOCKET));
-    let mut link = link.context("Cannot find MPS control daemon process")?;
+    let connect = |socket| Connection::connect(&pipe_directory().join(socket)).ok();
+    let connection = connect(PRIVILEGED_SOCKET).or_else(|| connect(CONTROL_SOCKET));
+    let mut connection = connection.context("Cannot find MPS control daemon process")?;
     for line in std::io::stdin().lines() {
-        let answer = link.exchange::<String>(&Call::Command(line?)).ok();
+        let answer = connection.exchange::<String>(&DaemonCall::Command(line?)).ok();
         print!("{}", answer.context("Lost the connection to the MPS control daemon")?);
     }
     Ok(())

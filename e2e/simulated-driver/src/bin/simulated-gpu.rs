@@ -2,8 +2,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use simulated_driver::link::{KERNEL_SOCKET, Link};
-use simulated_driver::protocol::{GpuReport, MIB, Request, Trouble};
+use simulated_driver::connection::{Connection, KERNEL_SOCKET};
+use simulated_driver::protocol::{DriverRequest, GpuSnapshot, Injection, MIB};
 use simulated_driver::{cards, install, kernel};
 
 const DEFAULT_DRIVER: &str = "/run/nvidia/driver";
@@ -19,7 +19,7 @@ enum Command {
         #[arg(long, default_value = "16")]
         gpus: String,
     },
-    /// Play the kernel driver. Run it in the node's PID namespace.
+    /// Stand in for the kernel driver. Run it in the node's PID namespace.
     Serve {
         #[arg(default_value = DEFAULT_DRIVER)]
         dir: PathBuf,
@@ -40,7 +40,7 @@ enum Command {
         #[arg(long, default_value_t = 48)]
         code: u64,
     },
-    /// Make a lost or broken GPU well again.
+    /// Repair a lost or broken GPU.
     Restore(Target),
 }
 
@@ -60,26 +60,26 @@ fn main() -> Result<()> {
         }
         Command::Serve { dir } => kernel::serve(&dir),
         Command::List { dir } => list(&dir),
-        Command::Fault(target) => inject(&target, Trouble::Fault),
-        Command::Lose(target) => inject(&target, Trouble::Lose),
-        Command::Xid { target, code } => inject(&target, Trouble::Xid(code)),
-        Command::Restore(target) => inject(&target, Trouble::Restore),
+        Command::Fault(target) => inject(&target, Injection::Fault),
+        Command::Lose(target) => inject(&target, Injection::Lose),
+        Command::Xid { target, code } => inject(&target, Injection::Xid(code)),
+        Command::Restore(target) => inject(&target, Injection::Restore),
     }
 }
 
-fn connect(driver: &Path) -> Result<Link> {
-    Link::connect(&driver.join(KERNEL_SOCKET))
+fn connect(driver: &Path) -> Result<Connection> {
+    Connection::connect(&driver.join(KERNEL_SOCKET))
         .with_context(|| format!("no simulated driver is served in {}; run `simulated-gpu serve`", driver.display()))
 }
 
-fn inject(target: &Target, trouble: Trouble) -> Result<()> {
+fn inject(target: &Target, injection: Injection) -> Result<()> {
     connect(&target.dir)?
-        .ask(Request::Inject { gpu: target.index, trouble })
+        .request(DriverRequest::Inject { gpu: target.index, injection })
         .with_context(|| format!("cannot reach GPU {}; `simulated-gpu list` shows the indexes", target.index))
 }
 
 fn list(driver: &Path) -> Result<()> {
-    for gpu in connect(driver)?.ask::<Vec<GpuReport>>(Request::Gpus)? {
+    for gpu in connect(driver)?.request::<Vec<GpuSnapshot>>(DriverRequest::Gpus)? {
         let (card, lost) = (&gpu.card, if gpu.lost { "  lost" } else { "" });
         let (used, total) = (gpu.used() / MIB, card.bytes / MIB);
         println!(

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::cards::Card;
+use crate::cards::CardSpec;
 use crate::protocol::{
-    Answer, CudaError, Events, GpuReport, Id, Limits, MIB, Pid, ProcessReport, ServerReport, Trouble, Xid,
+    CudaError, CudaResult, Events, GpuSnapshot, Id, Injection, Limits, MIB, Pid, ProcessMemory, ServerStatus, Xid,
 };
 
 /// A context costs a fixed part, and a part for each multiprocessor that it may use.
@@ -19,9 +19,9 @@ const XID_OFF_THE_BUS: u64 = 79;
 const APPLICATION_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 109];
 
 struct Gpu {
-    card: Card,
+    card: CardSpec,
     lost: bool,
-    /// What all work on it ends in, until it is restored.
+    /// The error with which all work on it fails, until it is restored.
     broken: Option<CudaError>,
 }
 
@@ -29,7 +29,7 @@ struct Server {
     pid: Pid,
     gpus: Vec<usize>,
     faulted: bool,
-    /// For each fault, its oldest client: a real server too names one that need not be guilty.
+    /// The client that the log names for each fault. It is the oldest, because a real server may name an innocent one.
     blamed: Vec<Pid>,
 }
 
@@ -70,7 +70,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(cards: Vec<Card>) -> Self {
+    pub fn new(cards: Vec<CardSpec>) -> Self {
         Self {
             now: Instant::now(),
             last_id: 0,
@@ -91,24 +91,24 @@ impl Machine {
         self.last_id
     }
 
-    pub fn report(&self) -> Vec<GpuReport> {
-        (0..self.gpus.len()).map(|index| self.gpu_report(index)).collect()
+    pub fn snapshots(&self) -> Vec<GpuSnapshot> {
+        (0..self.gpus.len()).map(|index| self.gpu_snapshot(index)).collect()
     }
 
-    fn gpu_report(&self, index: usize) -> GpuReport {
+    fn gpu_snapshot(&self, index: usize) -> GpuSnapshot {
         let contexts = || self.contexts.values().filter(|context| context.gpu == index);
         let mut processes = BTreeMap::new();
         for (&id, server) in self.servers.iter().filter(|(_, server)| server.gpus.contains(&index)) {
-            processes.insert(id, ProcessReport { pid: server.pid, bytes: SERVER_BYTES, mps_client: false });
+            processes.insert(id, ProcessMemory { pid: server.pid, bytes: SERVER_BYTES, mps_client: false });
             for (&id, client) in self.clients.iter().filter(|(_, client)| client.server == Some(id)) {
-                processes.insert(id, ProcessReport { pid: client.pid, bytes: 0, mps_client: true });
+                processes.insert(id, ProcessMemory { pid: client.pid, bytes: 0, mps_client: true });
             }
         }
         for context in contexts() {
-            let first = ProcessReport { pid: context.pid, bytes: 0, mps_client: context.server.is_some() };
+            let first = ProcessMemory { pid: context.pid, bytes: 0, mps_client: context.server.is_some() };
             processes.entry(context.client).or_insert(first).bytes += context.bytes();
         }
-        GpuReport {
+        GpuSnapshot {
             index,
             card: self.gpus[index].card.clone(),
             lost: self.gpus[index].lost,
@@ -124,7 +124,7 @@ impl Machine {
         }
     }
 
-    pub fn attach(&mut self, pid: Pid, server: Option<Id>) -> Answer<Id> {
+    pub fn attach(&mut self, pid: Pid, server: Option<Id>) -> CudaResult<Id> {
         if let Some(server) = server
             && self.servers.get(&server).ok_or(CudaError::MpsConnectionFailed)?.faulted
         {
@@ -135,12 +135,12 @@ impl Machine {
         Ok(id)
     }
 
-    pub fn client_ended(&mut self, client: Id) {
+    pub fn client_exited(&mut self, client: Id) {
         self.clients.remove(&client);
         self.recover_servers();
     }
 
-    pub fn create_context(&mut self, client: Id, gpu: usize, limits: Limits) -> Answer<Id> {
+    pub fn create_context(&mut self, client: Id, gpu: usize, limits: Limits) -> CudaResult<Id> {
         let &Client { pid, server, error } = self.clients.get(&client).ok_or(CudaError::NotInitialized)?;
         if let Some(error) = error.or(self.gpus.get(gpu).ok_or(CudaError::InvalidDevice)?.broken) {
             return Err(error);
@@ -150,7 +150,7 @@ impl Machine {
             return Err(CudaError::MpsMaxClientsReached);
         }
         let context = Context { client, pid, server, gpu, limits, allocated: 0, busy_until: self.now };
-        if self.room(&context) < context.bytes() {
+        if self.available_bytes(&context) < context.bytes() {
             return Err(CudaError::OutOfMemory);
         }
         let id = self.next_id();
@@ -172,36 +172,36 @@ impl Machine {
         }
     }
 
-    /// What is left of the card, and of the limit of this context's process.
-    fn room(&self, context: &Context) -> u64 {
-        let gpu = self.gpu_report(context.gpu);
+    /// The lesser of the card's free memory and what is left of the limit of this context's process.
+    fn available_bytes(&self, context: &Context) -> u64 {
+        let gpu = self.gpu_snapshot(context.gpu);
         let own = self.contexts.values().filter(|other| (other.client, other.gpu) == (context.client, context.gpu));
         let of_limit = context.limits.bytes.unwrap_or(u64::MAX).saturating_sub(own.map(Context::bytes).sum());
         gpu.card.bytes.saturating_sub(gpu.used()).min(of_limit)
     }
 
-    fn working(&mut self, context: Id) -> Answer<&mut Context> {
+    fn usable_context(&mut self, context: Id) -> CudaResult<&mut Context> {
         let context = self.contexts.get_mut(&context).ok_or(CudaError::InvalidContext)?;
         let client = self.clients.get(&context.client).ok_or(CudaError::InvalidContext)?;
         client.error.map_or(Ok(context), Err)
     }
 
-    pub fn free_memory(&mut self, context: Id) -> Answer<u64> {
-        self.working(context)?;
-        Ok(self.room(&self.contexts[&context]))
+    pub fn free_memory(&mut self, context: Id) -> CudaResult<u64> {
+        self.usable_context(context)?;
+        Ok(self.available_bytes(&self.contexts[&context]))
     }
 
-    pub fn set_allocated(&mut self, context: Id, bytes: u64) -> Answer<()> {
-        let room = self.free_memory(context)?;
-        let context = self.working(context)?;
-        let pages = bytes.checked_next_multiple_of(PAGE_BYTES).filter(|&pages| pages <= context.allocated + room);
+    pub fn set_allocated(&mut self, context: Id, bytes: u64) -> CudaResult<()> {
+        let available = self.free_memory(context)?;
+        let context = self.usable_context(context)?;
+        let pages = bytes.checked_next_multiple_of(PAGE_BYTES).filter(|&pages| pages <= context.allocated + available);
         context.allocated = pages.ok_or(CudaError::OutOfMemory)?;
         Ok(())
     }
 
-    pub fn launch(&mut self, context: Id, lasts: Duration, fault: Option<CudaError>) -> Answer<()> {
+    pub fn launch(&mut self, context: Id, lasts: Duration, fault: Option<CudaError>) -> CudaResult<()> {
         let now = self.now;
-        let context = self.working(context)?;
+        let context = self.usable_context(context)?;
         context.busy_until = context.busy_until.max(now) + lasts;
         let Context { client, server, gpu, .. } = *context;
         if let Some(error) = fault {
@@ -214,12 +214,12 @@ impl Machine {
         Ok(())
     }
 
-    pub fn pending(&mut self, context: Id) -> Answer<Duration> {
+    pub fn pending(&mut self, context: Id) -> CudaResult<Duration> {
         let now = self.now;
-        Ok(self.working(context)?.busy_until.saturating_duration_since(now))
+        Ok(self.usable_context(context)?.busy_until.saturating_duration_since(now))
     }
 
-    pub fn start_server(&mut self, pid: Pid, gpus: Vec<usize>) -> Answer<Id> {
+    pub fn start_server(&mut self, pid: Pid, gpus: Vec<usize>) -> CudaResult<Id> {
         if gpus.is_empty() || gpus.iter().any(|&gpu| self.gpus.get(gpu).is_none_or(|gpu| gpu.broken.is_some())) {
             return Err(CudaError::MpsConnectionFailed);
         }
@@ -228,43 +228,43 @@ impl Machine {
         Ok(id)
     }
 
-    pub fn server_ended(&mut self, server: Id) {
+    pub fn server_exited(&mut self, server: Id) {
         self.servers.remove(&server);
         self.fail(CudaError::MpsRpcFailure, |_, client| client.server == Some(server));
         self.cancel_work(|context| context.server == Some(server));
     }
 
-    pub fn server_report(&self, server: Id) -> Answer<ServerReport> {
+    pub fn server_status(&self, server: Id) -> CudaResult<ServerStatus> {
         let clients = self.clients.values().filter(|client| client.server == Some(server));
-        Ok(ServerReport {
+        Ok(ServerStatus {
             faulted: self.servers.get(&server).ok_or(CudaError::MpsConnectionFailed)?.faulted,
             clients: clients.map(|client| client.pid).collect(),
         })
     }
 
-    pub fn blamed(&self, server: Id, fault: usize) -> Answer<Option<Pid>> {
+    pub fn blamed(&self, server: Id, fault: usize) -> CudaResult<Option<Pid>> {
         Ok(self.servers.get(&server).ok_or(CudaError::MpsConnectionFailed)?.blamed.get(fault).copied())
     }
 
-    pub fn terminate_client(&mut self, server: Id, pid: Pid) -> Answer<()> {
-        if !self.server_report(server)?.clients.contains(&pid) {
+    pub fn terminate_client(&mut self, server: Id, pid: Pid) -> CudaResult<()> {
+        if !self.server_status(server)?.clients.contains(&pid) {
             return Err(CudaError::InvalidContext);
         }
         self.fail(CudaError::MpsClientTerminated, |_, client| client.pid == pid);
         Ok(())
     }
 
-    pub fn inject(&mut self, index: usize, trouble: Trouble) -> Answer<()> {
+    pub fn inject(&mut self, index: usize, injection: Injection) -> CudaResult<()> {
         let gpu = self.gpus.get_mut(index).ok_or(CudaError::InvalidDevice)?;
-        let (code, error) = match trouble {
-            Trouble::Restore => {
+        let (code, error) = match injection {
+            Injection::Restore => {
                 (gpu.lost, gpu.broken) = (false, None);
                 return Ok(());
             }
-            Trouble::Fault => (XID_PAGE_FAULT, Some(CudaError::IllegalAddress)),
-            Trouble::Xid(code) if APPLICATION_XIDS.contains(&code) => (code, None),
-            Trouble::Xid(code) => (code, Some(*gpu.broken.insert(CudaError::EccUncorrectable))),
-            Trouble::Lose => {
+            Injection::Fault => (XID_PAGE_FAULT, Some(CudaError::IllegalAddress)),
+            Injection::Xid(code) if APPLICATION_XIDS.contains(&code) => (code, None),
+            Injection::Xid(code) => (code, Some(*gpu.broken.insert(CudaError::EccUncorrectable))),
+            Injection::Lose => {
                 gpu.lost = true;
                 (XID_OFF_THE_BUS, Some(*gpu.broken.insert(CudaError::LaunchFailed)))
             }
@@ -304,17 +304,17 @@ impl Machine {
         }
     }
 
-    fn fail(&mut self, error: CudaError, reached: impl Fn(Id, &Client) -> bool) {
+    fn fail(&mut self, error: CudaError, is_affected: impl Fn(Id, &Client) -> bool) {
         let mut failed = Vec::new();
-        for (&id, client) in self.clients.iter_mut().filter(|(id, client)| reached(**id, client)) {
+        for (&id, client) in self.clients.iter_mut().filter(|(id, client)| is_affected(**id, client)) {
             client.error.get_or_insert(error);
             failed.push(id);
         }
         self.cancel_work(|context| failed.contains(&context.client));
     }
 
-    fn cancel_work(&mut self, reached: impl Fn(&Context) -> bool) {
-        for context in self.contexts.values_mut().filter(|context| reached(context)) {
+    fn cancel_work(&mut self, is_affected: impl Fn(&Context) -> bool) {
+        for context in self.contexts.values_mut().filter(|context| is_affected(context)) {
             context.busy_until = self.now;
         }
     }

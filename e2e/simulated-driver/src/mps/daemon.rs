@@ -13,15 +13,15 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, kill_process};
 
 use super::log::{log, log_as, log_as_server};
-use super::{Admission, CONTROL_SOCKET, Call, PRIVILEGED_SOCKET, limits, pipe_directory};
+use super::{CONTROL_SOCKET, DaemonCall, PRIVILEGED_SOCKET, ServerInfo, limits, pipe_directory};
 use crate::cards::CUDA_VERSION;
+use crate::connection::{self, Connection};
 use crate::devices;
-use crate::link::{self, Link};
-use crate::protocol::{Answer, CudaError, Id, Pid, Request, ServerReport};
+use crate::protocol::{CudaError, CudaResult, DriverRequest, Id, Pid, ServerStatus};
 
 const PID_FILE: &str = "nvidia-cuda-mps-control.pid";
 const LOCK_FILE: &str = "control_lock";
-const WAIT_FOR_CLIENTS: Duration = Duration::from_millis(100);
+const CLIENT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Daemon {
     multi_user: bool,
@@ -29,7 +29,7 @@ struct Daemon {
 }
 
 struct State {
-    kernel: Link,
+    kernel: Connection,
     thread_percentage: f64,
     server: Option<Server>,
 }
@@ -38,7 +38,7 @@ struct State {
 struct Server {
     pid: Pid,
     user: u32,
-    admission: Admission,
+    server_info: ServerInfo,
 }
 
 /// Serves the pipe directory until told to quit.
@@ -47,13 +47,13 @@ pub fn run(multi_user: bool) -> Result<()> {
     fs::create_dir_all(&folder).with_context(|| format!("creating {}", folder.display()))?;
     let lock = File::create(folder.join(LOCK_FILE))?;
     ensure!(lock.try_lock().is_ok(), "An instance of this daemon is already running");
-    let kernel = Link::to_kernel().context("the simulated driver is not being served")?;
+    let kernel = Connection::to_kernel().context("the simulated driver is not being served")?;
     let state = State { kernel, thread_percentage: limits::thread_percentage().unwrap_or(100.0), server: None };
     let daemon: &Daemon = Box::leak(Box::new(Daemon { multi_user, state: Mutex::new(state) }));
 
     fs::write(folder.join(PID_FILE), process::id().to_string())?;
     let (control, privileged) = (folder.join(CONTROL_SOCKET), folder.join(PRIVILEGED_SOCKET));
-    let listen = |path| link::listen(path).with_context(|| format!("listening on {}", path.display()));
+    let listen = |path| connection::listen(path).with_context(|| format!("listening on {}", path.display()));
     let (for_root, for_all) = (listen(&privileged)?, listen(&control)?);
     fs::set_permissions(&privileged, Permissions::from_mode(0o755))?;
     log(format_args!("Starting control daemon using socket {}", control.display()));
@@ -73,36 +73,36 @@ impl Daemon {
 
     fn accept(&'static self, listener: &UnixListener, privileged: bool) -> io::Result<()> {
         loop {
-            let link = Link::new(listener.accept()?.0);
-            thread::spawn(move || self.converse(link, privileged));
+            let connection = Connection::new(listener.accept()?.0);
+            thread::spawn(move || self.serve_connection(connection, privileged));
         }
     }
 
-    fn converse(&'static self, mut link: Link, privileged: bool) -> io::Result<()> {
-        let (pid, user) = link.peer()?;
+    fn serve_connection(&'static self, mut connection: Connection, privileged: bool) -> io::Result<()> {
+        let (pid, user) = connection.peer()?;
         let mut served_by = None;
-        while let Ok(call) = link.receive() {
+        while let Ok(call) = connection.receive() {
             log("Accepting connection...");
             match call {
-                Call::NewClient => {
+                DaemonCall::NewClient => {
                     let server = self.server_for(pid, user);
                     served_by = server.as_ref().ok().map(|server| server.pid);
                     log_as_server(served_by, format_args!("Client {{PID: {pid}, Context ID: 0}} connected"));
-                    link.send(&server.map(|server| server.admission))?;
+                    connection.send(&server.map(|server| server.server_info))?;
                 }
-                Call::NewContext => {
+                DaemonCall::NewContext => {
                     log(format_args!("NEW CLIENT {pid} from user {user}: Server already exists"));
                     log_as_server(served_by, format_args!("Client {{PID: {pid}, Context ID: 1}} connected"));
                     log_as_server(served_by, format_args!("Status of client {{PID: {pid}, Context ID: 1}} is ACTIVE"));
-                    link.send(&())?;
+                    connection.send(&())?;
                 }
-                Call::Command(line) => {
+                DaemonCall::Command(line) => {
                     log("NEW UI");
                     log(format_args!("Cmd:{line}"));
                     let lines = self.command(&line, privileged);
                     lines.iter().for_each(log);
                     log("UI closed");
-                    link.send(&lines.iter().map(|line| format!("{line}\n")).collect::<String>())?;
+                    connection.send(&lines.iter().map(|line| format!("{line}\n")).collect::<String>())?;
                 }
             }
         }
@@ -110,27 +110,27 @@ impl Daemon {
         Ok(())
     }
 
-    fn server_for(&'static self, client: Pid, user: u32) -> Answer<Server> {
-        let suits = |server: &Server| self.multi_user || server.user == user;
-        let outlook = match &self.state().server {
-            Some(server) if suits(server) => "Server already exists",
+    fn server_for(&'static self, client: Pid, user: u32) -> CudaResult<Server> {
+        let can_serve = |server: &Server| self.multi_user || server.user == user;
+        let progress = match &self.state().server {
+            Some(server) if can_serve(server) => "Server already exists",
             _ => "Server is not ready, push client to pending list",
         };
-        log(format_args!("NEW CLIENT {client} from user {user}: {outlook}"));
+        log(format_args!("NEW CLIENT {client} from user {user}: {progress}"));
         loop {
             let mut state = self.state();
             match state.server.clone() {
-                Some(server) if suits(&server) => return Ok(server),
+                Some(server) if can_serve(&server) => return Ok(server),
                 Some(server) => state.stop_if_idle(&server),
                 None => return self.start_server(&mut state, user),
             };
             drop(state);
-            thread::sleep(WAIT_FOR_CLIENTS);
+            thread::sleep(CLIENT_POLL_INTERVAL);
         }
     }
 
-    fn start_server(&'static self, state: &mut State, user: u32) -> Answer<Server> {
-        let gpus = devices::visible_to_cuda(devices::reachable(state.kernel.ask(Request::Gpus)?));
+    fn start_server(&'static self, state: &mut State, user: u32) -> CudaResult<Server> {
+        let gpus = devices::visible_to_cuda(devices::reachable(state.kernel.request(DriverRequest::Gpus)?));
         let gpus: Vec<_> = gpus.iter().map(|gpu| gpu.index).collect();
         let mut child = Command::new("nvidia-cuda-mps-server")
             .args(self.multi_user.then_some("-multiuser-server"))
@@ -145,12 +145,12 @@ impl Daemon {
             self.state().server.take_if(|server| server.pid == pid);
             log(format_args!("Server {pid} exited with status 0"));
         });
-        let adopted = state.kernel.ask(Request::AdoptServer { pid, gpus: gpus.clone() });
+        let adopted = state.kernel.request(DriverRequest::AdoptServer { pid, gpus: gpus.clone() });
         let server = adopted.inspect_err(|_| stop(pid))?;
         log(format_args!("NEW SERVER {pid}: Ready"));
         thread::spawn(move || log_faults(server, pid));
-        let admission = Admission { server, gpus, thread_percentage: state.thread_percentage };
-        Ok(state.server.insert(Server { pid, user, admission }).clone())
+        let server_info = ServerInfo { server, gpus, thread_percentage: state.thread_percentage };
+        Ok(state.server.insert(Server { pid, user, server_info }).clone())
     }
 
     fn command(&'static self, line: &str, privileged: bool) -> Vec<String> {
@@ -179,9 +179,9 @@ impl Daemon {
                 answer.unwrap_or_else(|| vec![format!("Server {pid} not found")])
             }
             ["quit", ref options @ ..] => {
-                let patience = options.get(1).and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
+                let timeout = options.get(1).and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
                 let server = state.server.clone();
-                thread::spawn(move || self.quit(server, patience));
+                thread::spawn(move || self.quit(server, timeout));
                 Vec::new()
             }
             _ => vec![format!("Unknown command \"{name}\"")],
@@ -194,46 +194,47 @@ impl Daemon {
         server: Server,
         name: &str,
         rest: &[&str],
-    ) -> Answer<Vec<String>> {
-        let report = state.report(&server)?;
+    ) -> CudaResult<Vec<String>> {
+        let status = state.status(&server)?;
         Ok(match (name, rest) {
-            ("get_server_status", _) => vec![if report.faulted { "FAULT" } else { "ACTIVE" }.into()],
-            ("get_client_list", _) => report.clients.iter().map(Pid::to_string).collect(),
+            ("get_server_status", _) => vec![if status.faulted { "FAULT" } else { "ACTIVE" }.into()],
+            ("get_client_list", _) => status.clients.iter().map(Pid::to_string).collect(),
             ("terminate_client", _) => {
                 let pid = rest.first().and_then(|pid| pid.parse().ok()).unwrap_or(0);
                 if !std::path::Path::new(&format!("/proc/{pid}")).exists() {
                     return Ok(vec![format!("Invalid process {pid}!"), "1".into()]);
                 }
-                let ended = state.kernel.ask(Request::TerminateClient { server: server.admission.server, pid });
-                vec![ended.map_or_else(|error| error as u32, |()| 0).to_string()]
+                let terminated =
+                    state.kernel.request(DriverRequest::TerminateClient { server: server.server_info.server, pid });
+                vec![terminated.map_or_else(|error| error as u32, |()| 0).to_string()]
             }
             (_, options) => {
                 log(format_args!("Try shutting down server {}, backoff is disabled", server.pid));
-                let patience = options.contains(&"-f").then_some(Duration::ZERO);
-                thread::spawn(move || self.shut_down(&server, patience));
+                let timeout = options.contains(&"-f").then_some(Duration::ZERO);
+                thread::spawn(move || self.shut_down(&server, timeout));
                 Vec::new()
             }
         })
     }
 
-    /// Ends the server once its clients have left, or once patience has run out.
-    fn shut_down(&self, server: &Server, patience: Option<Duration>) {
+    /// Kills the server once its clients have left, or after `timeout`.
+    fn shut_down(&self, server: &Server, timeout: Option<Duration>) {
         let mut waited = Duration::ZERO;
         while self.state().server.as_ref().is_some_and(|running| running.pid == server.pid) {
-            if patience.is_some_and(|patience| waited >= patience) {
+            if timeout.is_some_and(|timeout| waited >= timeout) {
                 stop(server.pid);
             } else {
                 self.state().stop_if_idle(server);
             }
-            thread::sleep(WAIT_FOR_CLIENTS);
-            waited += WAIT_FOR_CLIENTS;
+            thread::sleep(CLIENT_POLL_INTERVAL);
+            waited += CLIENT_POLL_INTERVAL;
         }
     }
 
-    fn quit(&self, server: Option<Server>, patience: Option<Duration>) {
+    fn quit(&self, server: Option<Server>, timeout: Option<Duration>) {
         match server {
-            Some(server) => self.shut_down(&server, patience),
-            None => thread::sleep(WAIT_FOR_CLIENTS),
+            Some(server) => self.shut_down(&server, timeout),
+            None => thread::sleep(CLIENT_POLL_INTERVAL),
         }
         for file in [CONTROL_SOCKET, PRIVILEGED_SOCKET, PID_FILE, LOCK_FILE] {
             let _ = fs::remove_file(pipe_directory().join(file));
@@ -244,21 +245,21 @@ impl Daemon {
 }
 
 impl State {
-    fn report(&mut self, server: &Server) -> Answer<ServerReport> {
-        self.kernel.ask(Request::Server { server: server.admission.server })
+    fn status(&mut self, server: &Server) -> CudaResult<ServerStatus> {
+        self.kernel.request(DriverRequest::Server { server: server.server_info.server })
     }
 
     fn stop_if_idle(&mut self, server: &Server) {
-        if self.report(server).is_ok_and(|report| report.clients.is_empty()) {
+        if self.status(server).is_ok_and(|status| status.clients.is_empty()) {
             stop(server.pid);
         }
     }
 }
 
 fn log_faults(server: Id, pid: Pid) -> Result<()> {
-    let mut kernel = Link::to_kernel()?;
+    let mut kernel = Connection::to_kernel()?;
     for seen in 0.. {
-        let blamed: Pid = kernel.ask(Request::NextFault { server, seen })?;
+        let blamed: Pid = kernel.request(DriverRequest::NextFault { server, seen })?;
         log_as("Server", pid, format_args!("Client {{PID: {blamed}, Context: 1}} encountered a fatal GPU error."));
         log_as("Server", pid, "Server is handling a fatal GPU error.");
     }

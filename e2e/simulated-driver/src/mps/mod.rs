@@ -1,4 +1,4 @@
-//! MPS: the control [`daemon`], what is said on its sockets, and the [`limits`] that a client's environment sets.
+//! MPS: the control [`daemon`], the messages on its sockets, and the [`limits`] that a client's environment sets.
 
 pub mod daemon;
 pub mod limits;
@@ -18,8 +18,8 @@ pub fn pipe_directory() -> PathBuf {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Call {
-    /// From `cuInit`; the answer is an `Answer<Admission>`.
+pub enum DaemonCall {
+    /// From `cuInit`; the answer is a `CudaResult<ServerInfo>`.
     NewClient,
     /// From a client that is about to make a context; the answer is `()`.
     NewContext,
@@ -28,7 +28,7 @@ pub enum Call {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Admission {
+pub struct ServerInfo {
     pub server: Id,
     pub gpus: Vec<usize>,
     pub thread_percentage: f64,

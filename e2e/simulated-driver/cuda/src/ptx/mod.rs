@@ -1,19 +1,22 @@
-//! A little of PTX: integer arithmetic, branches, global memory and the clock.
+//! Interprets a small part of PTX: integer arithmetic, branches, global memory and the clock.
 //!
 //! A kernel runs to its end at launch, one thread after another, on a clock of its own. The time that passed on that
 //! clock is how long the work then counts as in flight, so a long kernel costs no CPU.
 
 mod parse;
+mod program;
 
 use std::time::Duration;
 
-use simulated_driver::protocol::{Answer, CudaError};
+use simulated_driver::protocol::{CudaError, CudaResult};
 
 pub use self::parse::parse;
+pub use self::program::Kernel;
+use self::program::{Action, Instruction, Operand};
 use crate::memory::Memory;
 
-pub const MOST_THREADS_IN_A_BLOCK: u64 = 1024;
-const MOST_STEPS: u64 = 200_000_000;
+pub const MAX_THREADS_IN_A_BLOCK: u64 = 1024;
+const MAX_STEPS: u64 = 200_000_000;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -23,7 +26,7 @@ pub struct Shape {
 
 impl Shape {
     pub fn is_valid(&self) -> bool {
-        count(self.grid) > 0 && (1..=MOST_THREADS_IN_A_BLOCK).contains(&count(self.block))
+        count(self.grid) > 0 && (1..=MAX_THREADS_IN_A_BLOCK).contains(&count(self.block))
     }
 }
 
@@ -37,58 +40,6 @@ fn points([x, y, z]: [u32; 3]) -> impl Iterator<Item = [u32; 3]> {
 
 pub fn from_bytes(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
-}
-
-pub struct Kernel {
-    pub name: String,
-    pub parameter_sizes: Vec<usize>,
-    /// The first are the parameters.
-    registers: usize,
-    code: Vec<Instruction>,
-}
-
-struct Instruction {
-    /// A predicate register, and the value that it must have.
-    guard: Option<(usize, bool)>,
-    action: Action,
-}
-
-enum Action {
-    Compute { to: usize, result: Type, operation: Operation, operands: Type, from: Vec<Operand> },
-    Load { to: usize, kind: Type, address: Address },
-    Store { from: Operand, kind: Type, address: Address },
-    Sleep(Operand),
-    Branch(usize),
-    Trap,
-    Return,
-}
-
-type Operation = fn([i128; 3]) -> i128;
-type Address = (Operand, u64);
-
-#[derive(Clone, Copy)]
-enum Operand {
-    Register(usize),
-    Number(u64),
-    /// One of [`GEOMETRY`], and an axis.
-    Geometry(usize, usize),
-    Clock,
-}
-
-const GEOMETRY: [&str; 4] = ["%tid", "%ntid", "%ctaid", "%nctaid"];
-
-#[derive(Clone, Copy)]
-struct Type {
-    bytes: usize,
-    signed: bool,
-}
-
-impl Type {
-    /// The number that a register's low bits stand for.
-    fn value(self, bits: u64) -> i128 {
-        let unused = 64 - 8 * self.bytes;
-        if self.signed { ((bits << unused).cast_signed() >> unused).into() } else { (bits << unused >> unused).into() }
-    }
 }
 
 struct Thread {
@@ -115,7 +66,7 @@ impl Thread {
 
 impl Kernel {
     /// Gives the time that the slowest thread took.
-    pub fn run(&self, shape: Shape, arguments: &[u64], memory: &mut Memory) -> Answer<Duration> {
+    pub fn run(&self, shape: Shape, arguments: &[u64], memory: &mut Memory) -> CudaResult<Duration> {
         let (mut longest, mut steps) = (0, 0);
         for block in points(shape.grid) {
             for place in points(shape.block) {
@@ -130,11 +81,11 @@ impl Kernel {
         Ok(Duration::from_nanos(longest))
     }
 
-    fn run_thread(&self, thread: &mut Thread, memory: &mut Memory, steps: &mut u64) -> Answer<()> {
+    fn run_thread(&self, thread: &mut Thread, memory: &mut Memory, steps: &mut u64) -> CudaResult<()> {
         let mut next = 0;
         while let Some(Instruction { guard, action }) = self.code.get(next) {
             (next, *steps) = (next + 1, *steps + 1);
-            if *steps > MOST_STEPS {
+            if *steps > MAX_STEPS {
                 return Err(CudaError::LaunchTimeout);
             }
             if guard.is_some_and(|(register, wanted)| (thread.registers[register] != 0) != wanted) {

@@ -1,6 +1,6 @@
 //! Reads PTX text. Whatever the interpreter cannot run is refused by name.
 
-use super::{Action, Address, GEOMETRY, Instruction, Kernel, Operand, Operation, Type};
+use super::program::{Action, Address, GEOMETRY, Instruction, Kernel, Operand, Operation, Type};
 
 const PREDICATE: Type = Type { bytes: 1, signed: false };
 
