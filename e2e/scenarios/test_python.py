@@ -17,17 +17,21 @@ with multiprocessing.Pool(2) as pool:
 SQUARES = [0, 1, 4, 9]
 
 
-def test_u10_each_mode(ns):
-    for mode in ("Auto", "Always", "Never"):
+def test_each_mode(ns):
+    for mode in ("Auto", "Strict", "Always", "Never"):
         ns.share(mode.lower(), memory="3Gi", pythonSpawn=mode)
-    auto, never = (ns.pod(mode, POOL + "report(squares=squares)", share=mode) for mode in ("auto", "never"))
+    code = POOL + "report(squares=squares)"
+    auto, strict, never = (ns.pod(mode, code, share=mode) for mode in ("auto", "strict", "never"))
     always = ns.pod("always", "import multiprocessing as mp; report(method=mp.get_start_method())", share="always")
-    assert auto.output() == f'{{"squares": {SQUARES}}}\n'
+    for pod in (auto, strict):
+        said, result = pod.output().splitlines()
+        assert "was restarted in a new interpreter" in said
+        assert result == f'{{"squares": {SQUARES}}}'
     assert never.report() == {"squares": 3}
     assert always.report() == {"method": "spawn"}
 
 
-def test_u22_pythonpath_however_it_is_set(ns, node, tmp_path):
+def test_pythonpath_however_it_is_set(ns, node, tmp_path):
     (tmp_path / "srv/lib").mkdir(parents=True)
     (tmp_path / "srv/lib/sitecustomize.py").write_text("OWNER = 'image'")
     plain = node.image("local.test/with-library:latest", WORKLOAD, tmp_path)

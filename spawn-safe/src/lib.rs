@@ -6,22 +6,34 @@
 //! It must load in any image from glibc 2.17 on, so it exports nothing, calls only old libc functions, and has no
 //! path that allocates through Rust or panics: either would link in the standard library and newer symbols with it.
 
+mod hash_secret;
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{ptr, slice};
 
 const FILE_NAME: &[u8] = b"libgpushare_preload.so";
 
-// A weak reference, which the loader leaves null unless the program holds an interpreter. Stable Rust cannot declare
-// one, and `dlsym` moved between libraries in glibc 2.34.
-std::arch::global_asm!(
-    ".weak Py_IsInitialized",
-    ".pushsection .data.rel.ro.gpushare_interpreter, \"aw\"",
-    ".balign 8",
-    ".globl gpushare_interpreter",
-    ".hidden gpushare_interpreter",
-    "gpushare_interpreter: .8byte Py_IsInitialized",
-    ".popsection",
-);
+/// Declares a weak reference to one of Python's symbols, which the loader leaves null unless the program holds an
+/// interpreter. Stable Rust cannot declare one, and `dlsym` moved between libraries in glibc 2.34.
+macro_rules! weak {
+    ($name:ident: $type:ty = $symbol:literal) => {
+        std::arch::global_asm!(
+            concat!(".weak ", $symbol),
+            ".pushsection .data.rel.ro.gpushare_weak, \"aw\"",
+            ".balign 8",
+            concat!(".globl ", stringify!($name)),
+            concat!(".hidden ", stringify!($name)),
+            concat!(stringify!($name), ": .8byte ", $symbol),
+            ".popsection",
+        );
+        unsafe extern "C" {
+            safe static $name: $type;
+        }
+    };
+}
+use weak;
+
+weak!(gpushare_interpreter: usize = "Py_IsInitialized");
 
 // Nothing here unwinds, but the standard library's unwind tables point at its panic machinery and so keep it linked.
 // This overrides that weak pointer. (`panic = "abort"` cannot be set for one crate of a workspace.)
@@ -34,10 +46,6 @@ std::arch::global_asm!(
     ".popsection",
 );
 
-unsafe extern "C" {
-    safe static gpushare_interpreter: usize;
-}
-
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: unsafe extern "C" fn(c_int, *const *const c_char) = on_load;
@@ -45,17 +53,33 @@ static ON_LOAD: unsafe extern "C" fn(c_int, *const *const c_char) = on_load;
 /// # Safety
 /// Only for glibc's loader, which passes the program's arguments and has started no thread yet.
 unsafe extern "C" fn on_load(argc: c_int, argv: *const *const c_char) {
-    if gpushare_interpreter == 0 || argc < 1 {
+    if argc < 1 {
         return;
     }
     // SAFETY: `argv` holds `argc` C strings, and nothing else uses the environment yet.
     unsafe {
-        let arguments = slice::from_raw_parts(argv, argc as usize).iter().skip(1);
-        let mode = libc::getenv(c"GPUSHARE_PYTHON_SPAWN".as_ptr());
-        let turned_off = !mode.is_null() && libc::strcasecmp(mode, c"never".as_ptr()) == 0;
-        if !turned_off && !skips_sitecustomize(arguments.map(|&argument| CStr::from_ptr(argument).to_bytes())) {
+        let mut arguments =
+            slice::from_raw_parts(argv, argc as usize).iter().map(|&text| CStr::from_ptr(text).to_bytes());
+        let runs_python = match arguments.next() {
+            // Distributions' uWSGI loads Python later, as a plugin.
+            Some(program) if program.ends_with(b"uwsgi") || program.ends_with(b"uwsgi_python3") => true,
+            _ => gpushare_interpreter != 0 && !skips_sitecustomize(arguments),
+        };
+        let is_wanted = || !is_set(c"GPUSHARE_PYTHON_SPAWN", c"never") || is_set(c"GPUSHARE_ENGINE_SIZING", c"on");
+        if runs_python && is_wanted() {
             libc::dl_iterate_phdr(Some(prepend_if_ours), ptr::null_mut());
+            hash_secret::inherit();
         }
+    }
+}
+
+/// # Safety
+/// Only while no other thread uses the environment.
+unsafe fn is_set(variable: &CStr, to: &CStr) -> bool {
+    // SAFETY: both are C strings.
+    unsafe {
+        let value = libc::getenv(variable.as_ptr());
+        !value.is_null() && libc::strcasecmp(value, to.as_ptr()) == 0
     }
 }
 

@@ -21,7 +21,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def own(library, tmp_path):
-    """With the interpreter that runs pytest, which has gunicorn and Celery."""
+    """With the interpreter that runs pytest, which has PyTorch and the libraries of requirements.txt."""
     return Sandbox(sys.executable, library, tmp_path)
 
 

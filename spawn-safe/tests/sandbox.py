@@ -3,15 +3,19 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import signal
 import subprocess
 import textwrap
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-DEADLINE = 120
+DEADLINE = int(os.environ.get("GPUSHARE_TIMEOUT", 120))
 
+RESTARTED = "was restarted in a new interpreter"
+VERBOSE = re.compile(r"gpushare: (answered |sized |skipped |\S+ (is spawned|stays forked): ).*\n")
 # What every program begins with. `gpu` does real work, and returns its argument.
 PRELUDE = """\
 import ctypes, multiprocessing as mp, os, sys
@@ -66,10 +70,15 @@ class Sandbox:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def command(self, *command, mode="auto", stdin="", **variables):
+    def command(self, *command, mode="auto", stdin="", hooks_may_fail=False, **variables):
+        """A hook that raises is silent for users, but shows in the verbose log. Here it fails the test."""
+        wants_log = "GPUSHARE_PYTHON_VERBOSE" in variables
+        variables["GPUSHARE_PYTHON_VERBOSE"] = "1"
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with self.started(*command, mode=mode, variables=variables, **pipes) as process:
             output, errors = process.communicate(stdin, DEADLINE)
+        assert hooks_may_fail or "gpushare: skipped" not in errors, errors
+        errors = errors if wants_log else VERBOSE.sub("", errors)
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def run(self, program, *arguments, **options):
@@ -81,9 +90,17 @@ class Sandbox:
 
 
 def quiet(result):
-    """The output of a run that succeeded with nothing on standard error."""
-    assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
+    """The output of a run that succeeded with nothing on standard error but the news of a restart."""
+    errors = [line for line in result.stderr.splitlines() if RESTARTED not in line]
+    assert (result.returncode, errors) == (0, []), result.stdout + result.stderr
     return result.stdout.strip()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def our_lines(text):

@@ -38,8 +38,7 @@ def test_a_process_is_sized_by_the_smaller_of_its_own_limit_and_the_containers(o
     assert last_lines(own, program, CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=limit) == [expected]
 
 
-@needs("jaxlib")
-def test_u20_jax(own):
+def test_jax(own):
     program = """
         from jaxlib import xla_client
         for setting in ["UNRELATED=1", "XLA_PYTHON_CLIENT_PREALLOCATE=true", "GPUSHARE_MEMORY_MIB=x",
@@ -53,11 +52,11 @@ def test_u20_jax(own):
             os.environ.clear(), os.environ.update(before)
     """
     expected = ["0.12 False True", "0.09 True True", "None None True", "0.5 None True", "0.4 None True"]
-    assert last_lines(own, program) == expected
+    assert last_lines(own, program, hooks_may_fail=True) == expected
 
 
 @needs("tensorflow")
-def test_u20_tensorflow(own):
+def test_tensorflow(own):
     program = """
         import tensorflow as tf
         from tensorflow.python import pywrap_tfe
@@ -83,7 +82,7 @@ def test_u20_tensorflow(own):
 
 
 @needs("vllm")
-def test_u19_vllm(own):
+def test_vllm(own):
     program = """
         import inspect
         import vllm.platforms.cpu
@@ -98,3 +97,15 @@ def test_u19_vllm(own):
         print("=", inspect.signature(vllm.LLM).parameters["gpu_memory_utilization"].default)
     """
     assert last_lines(own, program, HF_HUB_OFFLINE="1") == ["0.108", "0.9", "0.108", "0.108", "0.9", "0.108"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "switch", "sized", "hooked"),
+    [("auto", "", True, True), ("auto", "off", False, True), ("never", "", False, False), ("never", "on", True, False)],
+)
+def test_sizing_has_a_switch_of_its_own(own, mode, switch, sized, hooked):
+    program = """
+        from jaxlib import xla_client
+        print("=", "memory_fraction" in xla_client.generate_pjrt_gpu_plugin_options(), hasattr(mp.Lock(), "_gpushare"))
+    """
+    assert last_lines(own, program, mode=mode, GPUSHARE_ENGINE_SIZING=switch) == [f"{sized} {hooked}"]

@@ -15,7 +15,7 @@ if __name__ == "__main__":
 """
 
 
-def test_u10_a_pool_maps_a_gpu_function(box):
+def test_a_pool_maps_a_gpu_function(box):
     assert box.output(POOL) == "[0, 1, 4, 9]"
 
 
@@ -96,7 +96,7 @@ def test_a_worker_keeps_its_id_and_what_its_initializer_and_earlier_tasks_did(bo
 
 
 @pytest.mark.parametrize("context", ["mp", "mp.get_context('fork')"])
-def test_u13_locks_queues_and_values_from_before_cuda_started(box, context):
+def test_locks_queues_and_values_from_before_cuda_started(box, context):
     if context != "mp" and box.version >= (3, 14):
         pytest.skip("Python itself refuses to give these to its fork server")
     program = f"""
@@ -337,3 +337,51 @@ def test_a_lone_cuinit_is_not_put_off(box):
         print(driver.cuInit(0), native(ctypes.byref(ctypes.c_int())))
     """
     assert box.output(program, "DeviceGetCount") == "0 0"
+
+
+@pytest.mark.parametrize("call", ["work, docs", "apply, docs, work, docs", "Work(), docs"])
+def test_a_large_argument_does_not_hide_the_function(forking, call):
+    program = f"""
+        from concurrent.futures import ProcessPoolExecutor
+        STEPS = dict(last=gpu)
+        def work(docs): return [step(len(docs)) for step in STEPS.values()]
+        def apply(docs, function, _): return function(docs)
+        class Work:
+            def __call__(self, docs): return work(docs)
+        docs = gpu([[[(i, j) for i in range(20)] for j in range(20)] for _ in range(200)])
+        with ProcessPoolExecutor(1) as pool:
+            print(pool.submit({call}).result())
+    """
+    assert forking.output(program) == "[200]"
+
+
+def test_a_parent_that_asks_for_the_capability_stays_clean(box):
+    program = """
+        def capability():
+            driver, device, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(7), ctypes.c_int(), ctypes.c_int()
+            driver.cuInit(0), driver.cuDeviceGet(ctypes.byref(device), 0)
+            driver.cuDeviceGetAttribute(ctypes.byref(major), 75, device)
+            driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, device)
+            return major.value, minor.value
+        print(capability(), flush=True)
+        os.wait() if os.fork() else print(gpu("child"))
+    """
+    assert box.output(program) == box.run(program, mode=None).stdout + "child"
+
+
+@pytest.mark.parametrize("setting", [{}, {"PYTHONHASHSEED": "0"}, {"PYTHONMALLOC": "malloc"}, {"PYTHONDEVMODE": "1"}])
+def test_hashes_and_the_order_of_sets_stay_the_same(box, setting):
+    program = """
+        WORDS = {str(number) for number in range(500)}
+        for number in range(0, 500, 3): WORDS.remove(str(number))
+        FROZEN = frozenset(WORDS)
+        def see(touch=gpu):
+            touch(), WORDS.update("abcdef")
+            return hash("text"), hash(b"bytes"), list(WORDS), list(FROZEN), dict(os.environ)
+        gpu()
+        if __name__ == "__main__":
+            with mp.Pool(1) as pool:
+                before, after = pool.apply(see, [str]), pool.apply(see)
+                print(before == after, sys.version_info >= (3, 14) or after == see())
+    """
+    assert box.output(program, **setting) == "True True"

@@ -2,10 +2,9 @@
 
 import contextlib
 import socket
-import time
 
 import pytest
-from sandbox import DEADLINE, line_of, our_lines
+from sandbox import DEADLINE, RESTARTED, eventually, line_of, our_lines
 from test_repairs import ASKS
 
 SERVICE = """
@@ -28,13 +27,6 @@ def work(name):
 """
 
 
-def eventually(condition):
-    deadline = time.monotonic() + DEADLINE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @contextlib.contextmanager
 def gunicorn(own, workers):
     options = ["--preload", f"--workers={workers}", f"--timeout={DEADLINE}", "--bind=unix:socket"]
@@ -54,7 +46,7 @@ def request(path):
 
 
 @pytest.mark.parametrize("at_import", ["available()", "gpu()"])
-def test_u11_gunicorn_with_preload(own, at_import):
+def test_gunicorn_with_preload(own, at_import):
     source = own.write("service.py", ASKS + at_import + SERVICE, prelude=True)
     with gunicorn(own, 2) as log:
         if at_import == "gpu()":
@@ -78,11 +70,11 @@ def test_a_gunicorn_worker_may_start_cuda_and_children_of_its_own(own):
     own.write("service.py", service, prelude=True)
     with gunicorn(own, 1) as log:
         assert request(own.folder / "socket").endswith(b"answer")
-        assert our_lines(log.read_text()) == []
+        assert [RESTARTED in line for line in our_lines(log.read_text())] == [True]
 
 
 @pytest.mark.parametrize(("at_import", "on_gpu"), [("available()", "done"), ("gpu()", "failed")])
-def test_u12_celery_with_prefork(own, at_import, on_gpu):
+def test_celery_with_prefork(own, at_import, on_gpu):
     source = own.write("tasks.py", ASKS + at_import + TASKS, prelude=True)
     (own.folder / "queue").mkdir()
     names = [f"{kind}{index}" for kind in ("gpu", "cpu") for index in range(4)]

@@ -31,7 +31,7 @@ def test_a_start_script_keeps_its_default_path_and_its_python_is_covered(own):
 
 
 @pytest.mark.parametrize("path", [None, "", "/srv/lib", "/b:/a:", ":/a", "/a b/"])
-def test_u22_the_search_path_and_its_variable_are_as_without_us(box, path):
+def test_the_search_path_and_its_variable_are_as_without_us(box, path):
     variables = {} if path is None else {"PYTHONPATH": path}
     with_us, without = (box.command(box.python, "-c", PATHS, mode=mode, **variables) for mode in ("auto", None))
     assert quiet(with_us) == quiet(without)
@@ -79,10 +79,13 @@ def test_an_unknown_mode_is_named_and_taken_as_auto(own):
     result = own.command(own.python, "-c", ACTIVE, mode="off")
     assert result.stdout == "True\n"
     assert our_lines(result.stderr) == [
-        "gpushare: GPUSHARE_PYTHON_SPAWN is 'off', not auto, always or never: using auto"
+        "gpushare: GPUSHARE_PYTHON_SPAWN is 'off', not auto, strict, always or never: using auto"
     ]
 
 
 def test_a_framework_that_is_not_as_we_expect_imports_as_usual(box):
     box.write("cupy/__init__.py", "VALUE = 3")
-    assert box.output("import cupy; print(cupy.VALUE, type(cupy.__loader__).__name__)") == "3 SourceFileLoader"
+    assert (
+        box.output("import cupy; print(cupy.VALUE, type(cupy.__loader__).__name__)", hooks_may_fail=True)
+        == "3 SourceFileLoader"
+    )

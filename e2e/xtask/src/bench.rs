@@ -24,7 +24,7 @@ enum Suite {
     Control,
     /// The scheduler extender's answers, with thousands of nodes
     Placement,
-    /// What spawn safety adds to a program's start
+    /// What spawn safety adds to a program's start, and to the time of CPU workers
     SpawnSafe,
 }
 
@@ -78,10 +78,20 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
             Suite::Placement => status(workspace.cargo().args(["bench", "--workspace", "--bench", "placement"])),
             Suite::SpawnSafe => {
                 let folder = tempfile::tempdir()?;
-                spawn_safe::lay_out(workspace, &workspace.build(true)?, true, folder.path())?;
+                let programs = workspace.build(true)?;
+                spawn_safe::lay_out(workspace, &programs, true, folder.path())?;
                 let benchmark = workspace.root.join("spawn-safe/tests/startup_benchmark.py");
                 let pythons = kit::pythons(workspace, &kit::ALL_PYTHONS)?;
-                status(cmd!(options.python, benchmark, folder.path().join(spawn_safe::PRELOAD)).args(pythons))
+                let library = folder.path().join(spawn_safe::PRELOAD);
+                let start = status(cmd!(options.python, benchmark, library).args(pythons));
+                let mut workers = if cluster::machine_has_gpu() {
+                    cmd!(options.python)
+                } else {
+                    cmd!(workspace.root.join("e2e/simulated-driver/with-gpus"), kit::python_with_libraries(workspace)?)
+                };
+                workers.env("SIMULATED_GPU", programs.join("simulated-gpu"));
+                workers.arg(workspace.root.join("spawn-safe/tests/workers_benchmark.py")).arg(library);
+                start.max(status(workers.args(&options.parts)))
             }
         });
     }

@@ -50,6 +50,10 @@ const PROMETHEUS: &str = "prometheus==2.34.0";
 pub const ALL_PYTHONS: [&str; 7] = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
 pub const TESTED_PYTHONS: [&str; 3] = ["3.8", "3.12", "3.14"];
 
+/// PyPI's PyTorch brings gigabytes of CUDA, and its uWSGI has to be compiled.
+const PYTHON_LIBRARIES: [&str; 6] =
+    ["python=3.12", "pytorch=2.13.0=cpu_generic*", "numpy=2.5", "uwsgi=2.0.31", "redis-server=8.8", "pip"];
+
 /// The command that installs the packages given as its arguments into `folder`, to be run from `prefix`.
 fn conda_install(workspace: &Workspace, folder: &Path, prefix: &Path) -> Result<Command> {
     Ok(cmd!(workspace.python_tools()?.join("python"), "-c", include_str!("install_conda.py"), folder, prefix))
@@ -64,6 +68,18 @@ pub fn pythons(workspace: &Workspace, versions: &[&str]) -> Result<Vec<PathBuf>>
         Ok(folder?.join("bin/python"))
     };
     versions.iter().map(python).collect()
+}
+
+/// A Python with a CPU build of PyTorch and the libraries of `spawn-safe/tests/requirements.txt`.
+pub fn python_with_libraries(workspace: &Workspace) -> Result<PathBuf> {
+    let requirements = workspace.root.join("spawn-safe/tests/requirements.txt");
+    let recipe = (PYTHON_LIBRARIES, std::fs::read(&requirements)?);
+    let folder = workspace.cache.folder("python-libraries", recipe, |folder| {
+        progress("Downloading PyTorch and the libraries that spawn safety is tested with");
+        conda_install(workspace, folder, folder)?.args(PYTHON_LIBRARIES).read()?;
+        cmd!(folder.join("bin/python"), "-m", "pip", "install", "--requirement", requirements).read().map(drop)
+    });
+    Ok(folder?.join("bin/python"))
 }
 
 /// The folder with `prometheus` and `promtool`.

@@ -50,6 +50,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
         scope.spawn(|| kit::prometheus(workspace).ok());
         if selects(&options.filters, "spawn-safe") {
             scope.spawn(|| kit::pythons(workspace, &kit::TESTED_PYTHONS).ok());
+            scope.spawn(|| kit::python_with_libraries(workspace).ok());
         }
         Artifacts::prepare(workspace, false)
     })?;
@@ -117,6 +118,7 @@ fn suites(
     }
     for (name, folder, gpus) in [("spawn-safe", "spawn-safe/tests", "16"), ("conformance", "e2e/conformance", "2x16")] {
         if selects(&options.filters, name) {
+            let python = if name == "spawn-safe" { &kit::python_with_libraries(workspace)? } else { python };
             let mut pytest = cmd!("e2e/simulated-driver/with-gpus", "--gpus", gpus, python, "-m", "pytest", folder);
             pytest.args(&options.pytest_flags).env("SIMULATED_GPU", artifacts.programs.join("simulated-gpu"));
             if name == "spawn-safe" {

@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import os
+from os import write  # Not the hook that a checkpoint puts in its place.
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+bytes_written = 0
+_said: set[str] = set()
 
 
 def say(text: str) -> None:
     """Writes one line to the container's log, wherever the program has pointed `sys.stderr`."""
+    global bytes_written
     line = "".join(letter if letter.isprintable() else " " for letter in text)
     try:
-        os.write(2, f"gpushare: {line}\n".encode(errors="replace"))
+        bytes_written += write(2, f"gpushare: {line}\n".encode(errors="replace"))
     except OSError:
         return
+
+
+def say_once(text: str) -> None:
+    if text not in _said:
+        _said.add(text)
+        say(text)
 
 
 def verbose(text: str) -> None:
     if os.environ.get("GPUSHARE_PYTHON_VERBOSE") == "1":
         say(text)
+
+
+def skipped(what: str, error: Exception) -> None:
+    verbose(f"skipped {what}: {error!r}")
 
 
 class harmless:
@@ -32,7 +43,7 @@ class harmless:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if isinstance(error, Exception):
-            verbose(f"skipped {self.what}: {error!r}")
+            skipped(self.what, error)
         return isinstance(error, Exception)

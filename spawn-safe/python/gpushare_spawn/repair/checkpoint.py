@@ -1,0 +1,110 @@
+"""A point in a forked child's life from which it can be restarted, for as long as all since then can be replayed."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from typing import Any, Callable
+
+from .. import MODE, origin, report
+from . import effects, journal, spare
+from .analysis.calls import Analysis
+from .analysis.gpu_hints import Effect, Need
+
+RESTARTED = "a child started {place} was restarted in a new interpreter, {why}. State inside libraries may differ from \
+a fork's"
+ON_EVIDENCE = "because it uses the GPU and CUDA had started before its fork"
+AS_A_GUESS = "ahead of need: it may use the GPU after an effect that cannot be replayed. With pythonSpawn: Strict it \
+stays a plain fork"
+
+
+@functools.lru_cache(maxsize=None)
+def can_replay() -> bool:
+    return effects.bytes_written() is not None
+
+
+class Checkpoint:
+    def __init__(self, name: str, launch: Any, analysis: Analysis, work: Callable[[], Any], is_loader: bool) -> None:
+        self.name, self.launch, self.analysis, self.is_loader = name, launch, analysis, is_loader
+        self.globals = set(analysis.globals)
+        self.may_guess = MODE != "strict" and analysis.need is Need.POSSIBLE
+        self.had_effect = False
+        self.obstacle = "it has started threads" if effects.has_threads() else ""
+        """Why the child cannot be restarted from here."""
+        self.descriptors = effects.descriptors()
+        self._recorder: journal.Recorder | None = None
+        self._watch: effects.Watch | None = None
+        self._spare = None if self.obstacle else spare.Spare(launch, work)
+
+    def watch(self) -> None:
+        """The child runs on from here."""
+        if self.analysis.effect_first is Effect.UNSEEN or not can_replay():
+            self.give_up("may have had an effect that cannot be seen")
+        if self._spare is not None:
+            self._recorder = journal.Recorder(self._before_effect, compares=not self.is_loader)
+            self._watch = effects.Watch(self._before_effect, self._spare.channel)
+
+    def go_on_with(self, analysis: Analysis) -> None:
+        """A pool's worker goes on to another task."""
+        self.may_guess = MODE != "strict" and analysis.need is Need.POSSIBLE
+        if analysis is not self.analysis:
+            self.analysis, self.globals = analysis, self.globals | analysis.globals
+            if analysis.effect_first is Effect.UNSEEN:
+                self.give_up("may have had an effect that cannot be seen")
+
+    def _before_effect(self, what: str) -> None:
+        last_use, self.had_effect = self.analysis.last_use, True
+        frames = origin.frames(sys._getframe())
+        if self.may_guess and (last_use is None or any(f.f_lasti <= last_use.get(f.f_code, -1) for f in frames)):
+            self.restart(is_guess=True)
+        self.give_up(what)
+
+    def give_up(self, what: str) -> None:
+        advice = ", and only pythonSpawn: Auto restarts a child ahead of need" if MODE == "strict" else ""
+        self.obstacle = self.obstacle or f"before its first CUDA call it {what}{advice}"
+        self.close()
+
+    def restart(self, is_guess: bool) -> str:
+        """Returns only if that fails, with the reason."""
+        if self._spare is None or threading.current_thread() is not threading.main_thread():
+            return self.obstacle or "the call came from another thread"
+        try:
+            unnoticed = self._watch.unnoticed_effect() if self._watch else ""
+            if unnoticed:
+                self.give_up(unnoticed)
+            else:
+                self._restart(self._spare, is_guess)
+        except spare.Refusal as refusal:
+            self.may_guess = False
+            report.verbose(f"{self.name} stays forked: {refusal}")
+            if is_guess and not refusal.is_final:
+                return str(refusal)
+            self.obstacle = str(refusal)
+            self.close()
+        return self.obstacle
+
+    def _restart(self, copy: spare.Spare, is_guess: bool) -> None:
+        from . import reexec
+
+        with journal.unrecorded():
+            copy.take_snapshot(self.globals, self.launch.program, is_guess)
+            effects.wait_until_sent(timeout=None if self.is_loader else 10)
+            record = self._recorder.finish() if self._recorder else None
+            self._stop_watching()
+            is_first = self.launch.unannounced is None or self.launch.unannounced.acquire(False)
+            place = f"at {self.launch.place}" if self.launch.place else "by the fork server"
+            line = RESTARTED.format(place=place, why=AS_A_GUESS if is_guess else ON_EVIDENCE) if is_first else ""
+            report.verbose(f"{self.name} is spawned: it uses {self.analysis.evidence or 'the GPU'}")
+            reexec.replace_interpreter(copy, self.descriptors, record, line)
+
+    def _stop_watching(self) -> None:
+        for each in (self._recorder, self._watch):
+            if each is not None:
+                each.stop()
+
+    def close(self) -> None:
+        self._stop_watching()
+        if self._spare is not None:
+            self._spare.close()
+        self._spare = self._recorder = self._watch = None
