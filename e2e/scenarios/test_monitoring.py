@@ -171,7 +171,7 @@ def test_each_alert_fires_on_its_trouble_and_not_before(stack, rules, tmp_path):
     (tmp_path / "test.json").write_text(json.dumps({"rule_files": [str(rules)], "tests": [test]}))
     promtool("check", "rules", rules, ROOT / "charts/gpushare/files/alerts.yaml")
     promtool("test", "rules", tmp_path / "test.json")
-    assert all(f"`{name}`" in (ROOT / "docs/metrics.md").read_text() for name in troubles)
+    assert all(f"`{name}`" in (ROOT / "docs/monitoring.md").read_text() for name in troubles)
 
 
 def test_the_alerts_follow_the_charts_values():

@@ -22,7 +22,7 @@ SHARES: dict[str, dict[str, object]] = {
     "critical": {"memory": "2Gi", "computeLimitPercent": 100},
     "bulk": {"memory": "4Gi", "computeLimitPercent": 50, "computePriority": "Low"},
 }
-"""All but the first are the settings that docs/performance.md advises."""
+"""All but the first are the settings that docs/shares.md advises."""
 PLAIN = "plain"
 """In place of a share: a process on the node, with the settings of a pod of the default share."""
 

@@ -1,4 +1,4 @@
-"""What scenarios are written with. The fixtures are in `fixtures`; docs/development.md has an example."""
+"""What scenarios are written with. The fixtures are in `fixtures`; docs/testing.md has an example."""
 
 from .api import Api, ApiError, Object, condition
 from .machine import MachinePython
