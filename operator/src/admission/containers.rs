@@ -82,7 +82,8 @@ fn add_share(container: &PodContainer, share: Option<&GpuShareSpec>, patch: &mut
         }
     }
     let priority = |priority| if priority == ComputePriority::Low { "1" } else { "0" }.to_owned();
-    // `None` leaves the variable to the device plugin. A container that sets it overrides that too, and gets a warning.
+    // A value of `None` leaves the variable to the device plugin. A container that sets it itself overrides that too,
+    // and gets a warning.
     let per_process = share.and_then(|share| Some(memory_limit(share.memory_per_process.as_ref()?.mib())));
     variables::set(container, MEMORY_LIMIT_ENV, per_process.as_deref(), patch);
     compute_limit::set(container, share.and_then(GpuShareSpec::requested_compute_limit), patch);

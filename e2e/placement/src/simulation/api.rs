@@ -17,9 +17,14 @@ use super::store::{Store, node_of, uid_of};
 
 type Request = Box<dyn FnOnce(&mut Store) + Send>;
 
+/// A stalled request is this many times less likely to be delivered than another.
+const STALL: u32 = 40;
+
 #[derive(Clone, Default)]
 pub struct SimulatedApi {
     in_flight: Arc<Mutex<Vec<Request>>>,
+    /// The requests of processes that have since restarted.
+    stalled: Arc<Mutex<Vec<Request>>>,
 }
 
 fn conflict() -> kube::Error {
@@ -28,14 +33,19 @@ fn conflict() -> kube::Error {
 
 impl SimulatedApi {
     pub fn is_idle(&self) -> bool {
-        self.in_flight.lock().unwrap().is_empty()
+        self.in_flight.lock().unwrap().is_empty() && self.stalled.lock().unwrap().is_empty()
+    }
+
+    /// Holds back the requests that are in flight, so that they tend to arrive after the next process has begun to bind.
+    pub fn stall(&self) {
+        self.stalled.lock().unwrap().append(&mut self.in_flight.lock().unwrap());
     }
 
     /// One request reaches the API server, and its answer returns.
     pub fn deliver(&self, store: &mut Store, rng: &mut Rng) {
-        let mut in_flight = self.in_flight.lock().unwrap();
-        if let Some(index) = rng.choice(0..in_flight.len()) {
-            in_flight.swap_remove(index)(store);
+        let mut requests = if rng.u32(0..STALL) == 0 { &self.stalled } else { &self.in_flight }.lock().unwrap();
+        if let Some(index) = rng.choice(0..requests.len()) {
+            requests.swap_remove(index)(store);
         }
     }
 

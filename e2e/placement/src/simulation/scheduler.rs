@@ -79,6 +79,7 @@ impl Scheduler {
     /// The placement process starts again with an empty cache. kube-scheduler keeps its queue, and retries the pods
     /// whose binds were cut off.
     pub fn restart(&mut self, store: &mut Store, kubelets: &[Kubelet], now: Instant) {
+        self.api.stall();
         let old = std::mem::replace(self, Self::new(self.api.clone(), self.bind_rule));
         self.queue = old.queue.into_iter().chain(old.binds.into_iter().map(|bind| bind.name)).collect();
         self.preempted = old.preempted;
