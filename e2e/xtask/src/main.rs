@@ -1,4 +1,4 @@
-//! `cargo xtask`: builds, packages and tests gpushare. CONTRIBUTING.md lists its commands.
+//! `cargo xtask`: builds, packages and tests gpushare. docs/testing.md is its manual.
 //!
 //! The same program also runs inside the local cluster, under the names `local-cluster` and `runc`.
 
