@@ -41,10 +41,19 @@ STATE = {
         "(packed.write(str(step)), step == 2 and packed.close())",
     ),
     "ids": ("token = object()\nnames = {id(token): 'token'}", "names.get(id(token))"),
+    "a library's table": ("import library\nlibrary.register('name')", "library.registered()"),
     "inside a library": ("import library\nlibrary.remember(True)", "library.recall()"),
 }
 NOT_CARRIED = {"generator", "gzip", "ids"}
-LIBRARY = "_kept = None\ndef remember(value):\n global _kept\n _kept = [value]\ndef recall(): return _kept"
+LIBRARY = """
+_flag, _names = None, []
+def remember(value):
+    global _flag
+    _flag = value
+def recall(): return _flag
+def register(name): _names.append(name)
+def registered(): return list(_names)
+"""
 
 # What the parent sets up, what each step does first, and what the parent reads at the end.
 EFFECTS = {

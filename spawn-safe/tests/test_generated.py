@@ -30,6 +30,7 @@ def test_a_program_keeps_its_answer_or_fails_aloud(own, seed):
             assert may_guess or result.stderr == "", about
         if result.returncode != 0:
             is_too_late = mode == "strict" and not is_known and program.has_lasting_effect
+            is_too_late = is_too_late or "inside a library" in program.state  # A replay shows the difference.
             assert program.is_taken and (is_too_late or generated.NOT_CARRIED & set(program.state)), (
                 about + result.stderr
             )

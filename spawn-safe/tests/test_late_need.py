@@ -217,3 +217,15 @@ def test_each_place_in_the_program_is_announced_once(forking):
     said = our_lines(forking.run(program).stderr)
     places = [line_of(forking.folder / "app.py", text) for text in ("mp.Pool", "child.start")]
     assert len(said) == 2 and all(f"{place} " in line for place, line in zip(places, said))
+
+
+def test_a_pool_goes_on_after_a_replay_that_differs(forking):
+    program = """
+        from concurrent.futures import ProcessPoolExecutor
+        from late import late
+        def work(number): return gpu() if late(number == 999) else open("/proc/sys/kernel/random/uuid").read()
+        with ProcessPoolExecutor(gpu(1)) as pool:
+            futures = [pool.submit(work, number) for number in range(1001)]
+            print(len({future.result() for future in futures[:999]}), len(futures[1000].result()))
+    """
+    assert run(forking, program).stdout == "999 37\n"

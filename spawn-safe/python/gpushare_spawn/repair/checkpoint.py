@@ -25,38 +25,38 @@ def can_replay() -> bool:
 
 
 class Checkpoint:
-    def __init__(self, name: str, launch: Any, analysis: Analysis, work: Callable[[], Any], is_loader: bool) -> None:
-        self.name, self.launch, self.analysis, self.is_loader = name, launch, analysis, is_loader
+    def __init__(self, child: Any, analysis: Analysis, work: Callable[[], Any]) -> None:
+        self.child, self.launch, self.analysis = child, child.launch, analysis
         self.globals = set(analysis.globals)
-        self.may_guess = MODE != "strict" and analysis.need is Need.POSSIBLE
-        self.had_effect = False
+        self.may_guess = analysis.need is Need.POSSIBLE
         self.obstacle = "it has started threads" if effects.has_threads() else ""
         """Why the child cannot be restarted from here."""
         self.descriptors = effects.descriptors()
         self._recorder: journal.Recorder | None = None
         self._watch: effects.Watch | None = None
-        self._spare = None if self.obstacle else spare.Spare(launch, work)
+        self._spare = None if self.obstacle else spare.Spare(self.launch, work)
 
     def watch(self) -> None:
         """The child runs on from here."""
         if self.analysis.effect_first is Effect.UNSEEN or not can_replay():
             self.give_up("may have had an effect that cannot be seen")
         if self._spare is not None:
-            self._recorder = journal.Recorder(self._before_effect, compares=not self.is_loader)
+            self._recorder = journal.Recorder(self._before_effect, compares=not self.child.is_loader)
             self._watch = effects.Watch(self._before_effect, self._spare.channel)
 
     def go_on_with(self, analysis: Analysis) -> None:
         """A pool's worker goes on to another task."""
-        self.may_guess = MODE != "strict" and analysis.need is Need.POSSIBLE
+        self.may_guess = analysis.need is Need.POSSIBLE
         if analysis is not self.analysis:
             self.analysis, self.globals = analysis, self.globals | analysis.globals
             if analysis.effect_first is Effect.UNSEEN:
                 self.give_up("may have had an effect that cannot be seen")
 
     def _before_effect(self, what: str) -> None:
-        last_use, self.had_effect = self.analysis.last_use, True
+        last_use, self.child.has_had_effect = self.analysis.last_use, True
         frames = origin.frames(sys._getframe())
-        if self.may_guess and (last_use is None or any(f.f_lasti <= last_use.get(f.f_code, -1) for f in frames)):
+        is_ahead = last_use is None or any(frame.f_lasti <= last_use.get(frame.f_code, -1) for frame in frames)
+        if self.launch.may_guess and self.may_guess and is_ahead:
             self.restart(is_guess=True)
         self.give_up(what)
 
@@ -76,8 +76,8 @@ class Checkpoint:
             else:
                 self._restart(self._spare, is_guess)
         except spare.Refusal as refusal:
-            self.may_guess = False
-            report.verbose(f"{self.name} stays forked: {refusal}")
+            self.launch.may_guess = False
+            report.verbose(f"{self.child.process.name} stays forked: {refusal}")
             if is_guess and not refusal.is_final:
                 return str(refusal)
             self.obstacle = str(refusal)
@@ -89,13 +89,13 @@ class Checkpoint:
 
         with journal.unrecorded():
             copy.take_snapshot(self.globals, self.launch.program, is_guess)
-            effects.wait_until_sent(timeout=None if self.is_loader else 10)
+            effects.wait_until_sent(timeout=None if self.child.is_loader else 10)
             record = self._recorder.finish() if self._recorder else None
             self._stop_watching()
             is_first = self.launch.unannounced is None or self.launch.unannounced.acquire(False)
             place = f"at {self.launch.place}" if self.launch.place else "by the fork server"
             line = RESTARTED.format(place=place, why=AS_A_GUESS if is_guess else ON_EVIDENCE) if is_first else ""
-            report.verbose(f"{self.name} is spawned: it uses {self.analysis.evidence or 'the GPU'}")
+            report.verbose(f"{self.child.process.name} is spawned: it uses {self.analysis.evidence or 'the GPU'}")
             reexec.replace_interpreter(copy, self.descriptors, record, line)
 
     def _stop_watching(self) -> None:

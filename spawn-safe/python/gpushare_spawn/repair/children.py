@@ -46,6 +46,8 @@ class Launch:
         self.adopt([type(process), *([process._args[1]] if loop_of(process) == LOADER_LOOP else [])])
         self.adopt([getattr(process, "_target", None)])
         self.analysis = analyse(functools.partial(_work_of, process), self.program)
+        self.may_guess = MODE != "strict"
+        """False too once the child's state has proved unfit for a guess."""
         self.place, self.unannounced, self.transfer = "", None, None
         if has_parent and (self.analysis.need or self.is_pool_worker):
             spare.reap_orphans()
@@ -65,10 +67,15 @@ class Launch:
             if origin.package_of(namespace.get("__name__")) in packages and not origin.is_standard(code.co_filename):
                 self.program.adopted.add(origin.package_of(namespace["__name__"]))
 
+    def restarts_at_once(self, analysis: Analysis) -> bool:
+        """Because its need is certain, or as a guess: it would have an effect that no hook sees coming."""
+        is_too_late = analysis.effect_first >= Effect.SEEN or not checkpoint.can_replay()
+        return analysis.need is Need.CERTAIN or (self.may_guess and analysis.need is Need.POSSIBLE and is_too_late)
+
     def in_parent(self) -> None:
         if self.transfer is not None:
             # The child should get the values that the data has now, and the parent may be about to exit.
-            self.transfer.serve(wait=restarts_at_once(self.analysis))
+            self.transfer.serve(wait=self.restarts_at_once(self.analysis))
 
 
 def _work_of(process: Any, analysis: Analysis) -> None:
@@ -94,17 +101,11 @@ def _work_of(process: Any, analysis: Analysis) -> None:
         analysis.call(process._target, list(process._args), process._kwargs)
 
 
-def restarts_at_once(analysis: Analysis) -> bool:
-    """Because its need is certain, or as a guess: it would have an effect that no hook sees coming."""
-    is_too_late = analysis.effect_first >= Effect.SEEN or not checkpoint.can_replay()
-    return analysis.need is Need.CERTAIN or (MODE != "strict" and analysis.need is Need.POSSIBLE and is_too_late)
-
-
 def in_child(process: Any, launch: Launch | None, parent_sentinel: int | None) -> None:
     global _child
     _child = Child(process, launch or Launch(process, has_parent=False), parent_sentinel)
     # The last of these callbacks runs when the start of the process is complete, just before its work.
-    _child.package.util.register_after_fork(_child, lambda child: child.process is process and child.begin())
+    _child.package.util.register_after_fork(_child, Child.begin)
 
 
 def at_exit() -> None:
@@ -117,12 +118,13 @@ class Child:
         self.process, self.launch, self.parent_sentinel = process, launch, parent_sentinel
         base = next(cls for cls in type(process).__mro__ if cls.__name__ == "BaseProcess")
         self.package = sys.modules[origin.package_of(base.__module__)]
+        self.is_loader, self.has_had_effect = loop_of(process) == LOADER_LOOP, False
         self.checkpoint: Checkpoint | None = None
         self.obstacle = ""
         """Why it cannot be restarted now."""
 
     def begin(self) -> None:
-        if _child is not self or self.package.current_process() is not self.process:
+        if self.package.current_process() is not self.process:
             return  # A callback that a grandchild has inherited.
         cuda.repair = self._repair
         if self.launch.transfer is not None:
@@ -131,21 +133,19 @@ class Child:
             if self.launch.is_pool_worker:
                 self.worker = pools.Worker(self)
             self.decide(self.launch.analysis, lambda: functools.partial(resume, self.process, self.parent_sentinel))
-        if self.launch.transfer is not None and restarts_at_once(self.launch.analysis):
+        if self.launch.transfer is not None and self.launch.restarts_at_once(self.launch.analysis):
             with journal.unrecorded():
                 self.launch.transfer.release_parent()
 
     def decide(self, analysis: Analysis, work: Callable[[], Callable[..., int]]) -> None:
         """Returns only if the child goes on as a fork. `work` gives what a new interpreter is to call, from here."""
         self.drop_checkpoint()
-        if not restarts_at_once(analysis) and (analysis.need or not self.launch.is_pool_worker):
+        if not self.launch.restarts_at_once(analysis) and (analysis.need or not self.launch.is_pool_worker):
             report.verbose(f"{self.process.name} stays forked: {REASONS[analysis.need].format(analysis.evidence)}")
         self.obstacle = "nothing in its code showed that it uses the GPU"
         if analysis.need:
-            self.checkpoint = Checkpoint(
-                self.process.name, self.launch, analysis, work, is_loader=loop_of(self.process) == LOADER_LOOP
-            )
-            if restarts_at_once(analysis):
+            self.checkpoint = Checkpoint(self, analysis, work)
+            if self.launch.restarts_at_once(analysis):
                 self.checkpoint.restart(is_guess=analysis.need is not Need.CERTAIN)
             self.checkpoint.watch()
 

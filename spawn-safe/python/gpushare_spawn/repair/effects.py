@@ -109,6 +109,17 @@ def _locks() -> list[Any]:
     return [each for each in _registered() if isinstance(each, tuple(journal.classes("synchronize.SemLock")))]
 
 
+def _held_locks() -> list[Any]:
+    return [each._semlock for each in _locks() if each._semlock._is_mine() and each._semlock.maxvalue == 1]
+
+
+def release_locks() -> None:
+    """A replay that gives up may be inside a queue's `put`."""
+    for semlock in _held_locks():
+        for _ in range(semlock._count()):
+            semlock.release()
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event in EVENTS and _watch is not None and not _is_harmless(event, arguments):
         _watch.announce(EVENTS[event])
@@ -202,7 +213,7 @@ class Watch:
             return "wrote to a file, or handled a signal"
         if any(touched and (start, end) in self._shared for start, end, touched in _shared_mappings("smaps")):
             return "used shared memory"
-        if any(each._semlock._is_mine() and each._semlock.maxvalue == 1 for each in _locks()):
+        if _held_locks():
             return "took a lock"
         opened = {target for target, _ in descriptors().values() if target.startswith("socket:")} - self._sockets
         return "used a socket" if opened and not any(map(_is_for_a_queue, threading.enumerate())) else ""

@@ -30,8 +30,9 @@ LOOPS = {
 GPU_DATA = ("torch.multiprocessing.reductions.rebuild_cuda_tensor", "cupy._core", "jax._src.array")
 TASK_NUMBERS = 22
 """The first bytes of a task's pickle, which hold its length and its numbers."""
-TASKS_ALWAYS_ANALYSED, MOST_CALLS = 2, 64
-PART_OF_THE_TIME = 0.01
+MOST_CALLS = 64
+FIRST_SECONDS, PART_OF_THE_TIME = 0.01, 0.01
+"""How much time closer looks and checkpoints may take: at once, and of all the time after that."""
 
 
 class Pickled(bytes):
@@ -52,7 +53,7 @@ class Worker:
     def __init__(self, child: Any) -> None:
         self.child, self.queue = child, child.process._args[0]
         self.queue.get = self.get
-        self.done, self.next_look, self.had_effect = 0, 0.0, False
+        self.done, self.next_look = 0, float("-inf")
         self.kinds: dict[tuple[Any, ...], Analysis] = {}
         self.unpickling: bytes | None = None
         self.names: list[Any] = []
@@ -76,7 +77,9 @@ class Worker:
 
     def get(self, block: bool = True) -> Any:
         checkpoint = self.child.checkpoint
-        if checkpoint and (self.done == 0 or checkpoint.analysis.any_effect):
+        if checkpoint and self.done == 0:  # That of the initializer.
+            self.child.drop_checkpoint()
+        elif checkpoint and checkpoint.analysis.any_effect:
             checkpoint.give_up("had an effect outside its process")
         elif checkpoint:
             checkpoint.may_guess = False
@@ -90,7 +93,7 @@ class Worker:
             self.globals_named = None if self.uses_dill or len(data) > 4096 else globals_named
             self.analysis = self.kinds.get(tuple(self.names))
         self.unpickling = None
-        if task is not None and (checkpoint or self.analysis is None or self.analysis.need):
+        if task is not None and (self.child.checkpoint or self.analysis is None or self.analysis.need):
             try:
                 self._consider(task)
             except Exception as error:
@@ -99,28 +102,28 @@ class Worker:
         return task
 
     def _consider(self, task: Any) -> None:
-        child, checkpoint = self.child, self.child.checkpoint
-        is_new, analysis = self.analysis is None, self.analysis
+        child, checkpoint, analysis = self.child, self.child.checkpoint, self.analysis
+        is_new = analysis is None
         if analysis is None:
             child.launch.adopt(function for function, _, _ in _calls(task))
             analysis = analyse(functools.partial(_work, task), child.launch.program, prunes=False)
             self.analysis = self.kinds[tuple(self.names)] = analysis
-        if not analysis.need:
-            if checkpoint:
-                checkpoint.go_on_with(analysis)
-            return
         began = time.monotonic()
-        is_usable = checkpoint is not None and not checkpoint.obstacle
-        self.had_effect = self.had_effect or (checkpoint is not None and checkpoint.had_effect)
-        has_time = is_new or self.done < TASKS_ALWAYS_ANALYSED or began > self.next_look
-        may_be_too_late = self.had_effect or analysis.any_effect is not Effect.NONE or not is_usable
-        if has_time or (may_be_too_late and analysis.need is not Need.HIDDEN):
+        has_time = is_new or began > self.next_look
+        has_effects = child.has_had_effect or analysis.any_effect or analysis.effect_first
+        is_covered = checkpoint is not None and not checkpoint.obstacle
+        if analysis.need and (has_time or (has_effects and analysis.need is Need.POSSIBLE)):
             analysis = analyse(functools.partial(_work, task), child.launch.program)
-            if has_time or analysis.need > Need.HIDDEN:
-                child.decide(analysis, functools.partial(self._work_from, task))
-                self.next_look = began + (time.monotonic() - began) / PART_OF_THE_TIME
-                return
-        if checkpoint:
+            if not has_time and not is_covered:  # An earlier task's effect comes before this one's need.
+                analysis.effect_first = max(analysis.effect_first, Effect.SEEN)
+            takes_checkpoint = has_time or child.launch.restarts_at_once(analysis)
+        else:
+            takes_checkpoint = bool(analysis.need) and not is_covered and not has_effects
+        if takes_checkpoint:
+            child.decide(analysis, functools.partial(self._work_from, task))
+            spent = time.monotonic() - began
+            self.next_look = max(self.next_look, began - FIRST_SECONDS / PART_OF_THE_TIME) + spent / PART_OF_THE_TIME
+        elif checkpoint:
             checkpoint.go_on_with(analysis)
 
     def on_failure(self) -> None:

@@ -37,6 +37,7 @@ def replace_interpreter(spare: Spare, descriptors: dict[int, Any], record: Any, 
     fallback = queries.fork()
     if fallback == 0:
         ours.close()
+        spare.pid = 0  # Not this process's child.
         _wait_as_fallback(theirs, pickle.dumps((record, line)), *kept)
     try:
         channels = _restore_descriptors(descriptors, [ours.fileno(), spare.channel])
@@ -138,6 +139,7 @@ def _stand_in_for(fallback: int, channel: int, reason: str) -> NoReturn:
         signal.signal(number, lambda number, _: os.kill(fallback, number))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    effects.release_locks()
     os.write(channel, reason.encode(errors="replace")[:1000])
     os.closerange(0, max(effects.descriptors()) + 1)
     _, status = os.waitpid(fallback, 0)

@@ -164,9 +164,10 @@ def containers(code: Code, program: origin.Program) -> Iterator[tuple[str, Call]
             yield f"{module}.{dotted}", Call(_refill, Call(find, module, names), _contents(value))
 
 
-def configured_values(values: list[Any], program: origin.Program) -> Iterator[tuple[str, Call]]:
+def configured_values(values: list[Any], read: set[Any], program: origin.Program) -> Iterator[tuple[str, Call]]:
     """The numbers and strings that a library's own functions, such as a `configure`, assign to its globals.
 
+    So are the lists, sets and dictionaries among its globals that the work is seen to `read`.
     Flags and objects stay behind: they mostly say that something has been set up, and in a new process it has not.
     """
     used = {each.__module__ for each in values if type(each) is types.FunctionType}
@@ -176,5 +177,9 @@ def configured_values(values: list[Any], program: origin.Program) -> Iterator[tu
         if name in used and not (is_framework(name) or origin.is_standard(path)):
             own = [f for f in list(namespace.values()) if type(f) is types.FunctionType and f.__globals__ is namespace]
             for key in sorted({key for function in own for key in code_names.assigned_globals(function.__code__)}):
-                if type(namespace.get(key)) in (int, float, str):
+                is_read = (id(namespace), key) in read and type(namespace.get(key)) in (tuple, *CONTAINERS)
+                if is_read or type(namespace.get(key)) in (int, float, str):
                     yield f"{name}.{key}", Call(assign, name, key, namespace[key])
+            for key, value in list(namespace.items()):
+                if (id(namespace), key) in read and type(value) in CONTAINERS:
+                    yield f"{name}.{key}", Call(_refill, Call(find, name, [key]), _contents(value))

@@ -88,7 +88,7 @@ def take(work: Any, launch: Any, needed: set[tuple[int, str]], is_guess: bool, s
     values = [value for _, _, value in _globals(namespaces)]
     steps += [Call(importlib.import_module, name) for name in libraries.submodules(values, mentioned, program)]
     steps += optional(libraries.containers(code, program))
-    steps += optional(libraries.configured_values(values, program))
+    steps += optional(libraries.configured_values(values, needed, program))
     required = {}
     for module, name, value in sorted(_globals(namespaces), key=lambda each: _rank(each[2])):
         label = f"the global {name}" if module == "__main__" else f"the global {module}.{name}"
