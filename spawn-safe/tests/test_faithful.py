@@ -57,6 +57,34 @@ CASES = {
                     Pair(3), config.color is Color.RED, Color.RED.shout(), int(Level.A | Level.B), point.x,
                     twice(2), registry, isinstance(error, Failure), dataclasses.replace(config, tags=[1]))
     """,
+    "classes with code of their own": """
+        import abc, copyreg, enum
+        class Path(str):
+            def __new__(cls, name): return super().__new__(cls, "/data/" + name)
+        class Multi(dict):
+            def __setitem__(self, key, value): self.setdefault(key, []).append(value)
+        class Counted:
+            made = 0
+            def __new__(cls):
+                cls.made += 1
+                return super().__new__(cls)
+        class Failure(OSError):
+            def __init__(self, code): super().__init__(code, f"bad {code}")
+        class Wrapper:
+            def __init__(self, inner): self.inner = inner
+            def __getattr__(self, name): return getattr(self.inner, name)
+        class Level(enum.Enum):
+            OFF = 0
+            def __init__(self, value): self._twice = 2 * value
+            def __bool__(self): return False
+        class Shape(abc.ABC): pass
+        Shape.register(Multi), copyreg.pickle(Counted, lambda _: (int, ()))
+        unread, multi = type("Square", (Shape,), {}), Multi()
+        multi["key"], held = 1, [Path("a"), Counted(), Failure(2), Wrapper([1])]
+        def see():
+            return (multi, held[0], type(held[1]).made, str(held[2]), held[2].errno, held[3].count(1), bool(Level.OFF),
+                    Level.OFF._twice, isinstance(multi, Shape), Shape.__subclasses__())
+    """,
     "aliases": """
         shared = [1]
         first, second = {"list": shared}, (shared,)
@@ -71,6 +99,7 @@ CASES = {
         os.environ["CHANGED"] = "yes"
         sys.argv.append("extra"), sys.path.append("/extra"), warnings.simplefilter("error", UserWarning)
         json.SETTING = 5
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         caught, parent = [], os.getpid()
         signal.signal(signal.SIGUSR1, lambda *_: caught.append("signal"))
         def see():
@@ -80,14 +109,15 @@ CASES = {
             return (os.getcwd(), os.umask(0), sys.getrecursionlimit(), os.environ["CHANGED"], sys.argv[-1], sys.path,
                     json.SETTING, caught, os.getppid() == parent, mp.parent_process().is_alive(), __name__,
                     os.path.basename(__file__), mp.current_process().name, mp.get_start_method(),
-                    xml.dom.minidom.__name__)
+                    xml.dom.minidom.__name__, signal.getsignal(signal.SIGPIPE))
     """,
     "logging": """
         import logging
         handlers = [logging.StreamHandler(sys.stdout), logging.FileHandler("log", "w")]
         logging.basicConfig(level="INFO", format="%(name)s says %(message)s", handlers=handlers)
         log = logging.getLogger("app")
-        def see(): log.info("hello"), log.debug("hidden")
+        logging.addLevelName(25, "NOTE")
+        def see(): log.info(logging.getLevelName(25)), log.debug("hidden")
         def after(): return open("log").read()
     """,
     "descriptors": """

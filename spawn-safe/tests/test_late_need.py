@@ -229,3 +229,127 @@ def test_a_pool_goes_on_after_a_replay_that_differs(forking):
             print(len({future.result() for future in futures[:999]}), len(futures[1000].result()))
     """
     assert run(forking, program).stdout == "999 37\n"
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "del CONFIG['gpu']",
+        "[each.update(gpu=False) for each in [CONFIG]]",
+        "exec('CONFIG.clear()')",
+        "os.environ['DEVICE'] = 'cpu'",
+        "open('absent')",
+    ],
+)
+def test_a_need_that_looks_certain_and_never_comes_restarts_nothing(forking, mode, first):
+    program = f"""
+        CONFIG = dict(gpu=True)
+        def work():
+            {first}
+            if CONFIG.get("gpu") and os.environ.get("DEVICE") != "cpu": gpu()
+            print("done", flush=True)
+        with mp.Pool(gpu(1)) as pool:
+            pool.apply_async(work).wait()
+    """
+    result = run(forking, program, mode=mode)
+    assert (result.stdout, result.stderr) == (forking.run(program, mode="never").stdout, "")
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "with ThreadPoolExecutor(1) as threads: return threads.submit(use).result()",
+        "return asyncio.run(logged())",
+        "with tokens: return use(), tokens.get_value()",
+        "return os.nice(3) - NICE, use()",
+        "return os.setsid(), use()",
+        "return ctypes.CDLL(None).write(2, b'', 0), mp.Queue().empty(), use()",
+    ],
+)
+def test_auto_repairs_a_late_need_after(forking, work):
+    program = f"""
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+        from late import late
+        tokens, NICE = mp.Semaphore(3), os.nice(0)
+        def use(): return gpu("used") if late() else None
+        async def logged(): return open("log", "w").close(), use()
+        def work():
+            {work}
+        if "gpu" in sys.argv: gpu()
+        child = mp.Process(target=lambda: print(work()))
+        child.start(), child.join()
+        print(child.exitcode, tokens.get_value())
+    """
+    assert quiet(run(forking, program, "gpu")) == forking.output(program, mode=None)
+
+
+def test_a_certain_need_is_repaired_although_native_code_writes_first(forking, mode):
+    program = """
+        child = gpu(mp.Process(target=lambda: gpu(ctypes.CDLL(None).write(1, b"once ", 5))))
+        child.start(), child.join()
+        print(child.exitcode)
+    """
+    assert forking.output(program, mode=mode) == "once 0"
+
+
+def test_a_file_that_has_changed_is_not_read_again(forking, mode):
+    program = """
+        from late import late
+        def serve(far):
+            total = 0
+            for step in iter(far.recv, None):
+                total += int(open("job").read())
+                far.send(gpu(total) if late(step == 2) else total)
+        near, far = gpu(mp.Pipe())
+        mp.Process(target=serve, args=[far], daemon=True).start(), far.close()
+        for step in range(3):
+            with open("job", "w") as job: job.write(str(10 ** step))
+            print(near.send(step) or near.recv())
+    """
+    result = run(forking, program, mode=mode)
+    assert result.stdout.split() == ["1", "11", "111"][: 3 if mode == "auto" else 2]
+    assert ("job, which has changed since" in result.stderr) == (mode == "strict")
+
+
+def test_a_pools_later_task_may_lead_to_the_gpu_by_its_data(forking, mode):
+    program = """
+        OPERATIONS = {"plain": abs, "fast": gpu}
+        def work(name): return OPERATIONS[name](1)
+        with mp.Pool(gpu(1)) as pool:
+            print(sum(pool.map(work, ["plain"] * 500 + ["fast"], 1)))
+    """
+    assert forking.output(program, mode=mode) == "501"
+
+
+@pytest.mark.parametrize("use", ["save()", "pool.apply(save)"])
+def test_a_guess_loses_nothing_that_a_later_task_could_read(own, use):
+    program = f"""
+        from late import late
+        numbers = (number for number in [7])
+        def save(): return next(numbers)
+        def work(): return open("log", "w").close() or (gpu() if late(0) else None)
+        with mp.Pool(gpu(1)) as pool:
+            print(pool.apply(work), {use})
+    """
+    result = run(own, program)
+    assert quiet(result) == "None 7"
+    assert (RESTARTED in result.stderr) == (use == "save()")
+
+
+def test_the_journal_runs_none_of_the_programs_code_and_keeps_its_patches(forking, mode):
+    program = """
+        import itertools, threading
+        from late import late
+        counter, queue = itertools.count(1), mp.Queue()
+        class Numbered:
+            def __reduce__(self): return int, (next(counter),)
+        def work():
+            if late(0): gpu()
+            queue.put(Numbered()), queue.put(Numbered())
+            threading.Thread.start = patch = lambda self: None
+            open("file", "w").close(), queue.put(threading.Thread.start is patch)
+        gpu(mp.Process(target=work)).start()
+        print([queue.get() for _ in range(3)])
+    """
+    assert quiet(run(forking, program, mode=mode)) == "[1, 2, True]"

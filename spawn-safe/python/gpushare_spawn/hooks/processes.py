@@ -60,8 +60,6 @@ def _wrap_bootstrap(base: Any) -> None:
         try:
             return real(self, parent_sentinel)
         finally:
-            if cuda.repair:
-                call("repair.children.at_exit")
             if f"{origin.package_of(__name__)}.hooks.tensors" in sys.modules:
                 call("hooks.tensors.let_go", self)
 

@@ -8,7 +8,7 @@ import threading
 from typing import Any, Callable
 
 from .. import MODE, origin, report
-from . import effects, journal, spare
+from . import effects, inspection, journal, spare
 from .analysis.calls import Analysis
 from .analysis.gpu_hints import Effect, Need
 
@@ -21,17 +21,19 @@ stays a plain fork"
 
 @functools.lru_cache(maxsize=None)
 def can_replay() -> bool:
-    return effects.bytes_written() is not None
+    return inspection.bytes_written() is not None
 
 
 class Checkpoint:
     def __init__(self, child: Any, analysis: Analysis, work: Callable[[], Any]) -> None:
         self.child, self.launch, self.analysis = child, child.launch, analysis
         self.globals = set(analysis.globals)
-        self.may_guess = analysis.need is Need.POSSIBLE
-        self.obstacle = "it has started threads" if effects.has_threads() else ""
+        self.need = analysis.need
+        """That of the work that is running: none between a pool's tasks."""
+        self.obstacle = "it has started threads" if inspection.has_threads() else ""
         """Why the child cannot be restarted from here."""
-        self.descriptors = effects.descriptors()
+        self.descriptors = inspection.descriptors()
+        self._serves = False
         self._recorder: journal.Recorder | None = None
         self._watch: effects.Watch | None = None
         self._spare = None if self.obstacle else spare.Spare(self.launch, work)
@@ -41,24 +43,37 @@ class Checkpoint:
         if self.analysis.effect_first is Effect.UNSEEN or not can_replay():
             self.give_up("may have had an effect that cannot be seen")
         if self._spare is not None:
-            self._recorder = journal.Recorder(self._before_effect, compares=not self.child.is_loader)
-            self._watch = effects.Watch(self._before_effect, self._spare.channel)
+            self._recorder = journal.Recorder(self._before_entry, self._before_effect)
+            self._watch = effects.Watch(self._before_entry, self._before_effect, self._spare.channel)
 
     def go_on_with(self, analysis: Analysis) -> None:
         """A pool's worker goes on to another task."""
-        self.may_guess = analysis.need is Need.POSSIBLE
+        self.need = analysis.need
         if analysis is not self.analysis:
             self.analysis, self.globals = analysis, self.globals | analysis.globals
             if analysis.effect_first is Effect.UNSEEN:
                 self.give_up("may have had an effect that cannot be seen")
 
-    def _before_effect(self, what: str) -> None:
-        last_use, self.child.has_had_effect = self.analysis.last_use, True
-        frames = origin.frames(sys._getframe())
-        is_ahead = last_use is None or any(frame.f_lasti <= last_use.get(frame.f_code, -1) for frame in frames)
-        if self.launch.may_guess and self.may_guess and is_ahead:
+    def _before_entry(self, name: str) -> None:
+        """A replay can go wrong, so a child whose need is certain does without one. A result ends a pool's task."""
+        ends_task = name == "_send_bytes" and self.launch.is_pool_worker
+        if self.need is Need.CERTAIN and not ends_task and self._is_use_ahead():
+            self.restart(is_guess=False)
+        # A file that a request names may be gone by the time of a replay.
+        self._serves = self._serves or (name in ("get", "_recv_bytes") and not self.child.is_loader)
+        if name == "read" and self._serves and self.need is Need.POSSIBLE and self.launch.may_guess:
             self.restart(is_guess=True)
-        self.give_up(what)
+
+    def _before_effect(self, what: str) -> None:
+        self.child.has_had_effect, refusal = True, ""
+        may_restart = self.need is Need.CERTAIN or (self.need is Need.POSSIBLE and self.launch.may_guess)
+        if may_restart and self._is_use_ahead():
+            refusal = self.restart(is_guess=self.need is not Need.CERTAIN)
+        self.give_up(f"{what}, and {refusal}" if refusal else what)
+
+    def _is_use_ahead(self) -> bool:
+        last_use, frames = self.analysis.last_use, origin.frames(sys._getframe())
+        return last_use is None or any(frame.f_lasti <= last_use.get(frame.f_code, -1) for frame in frames)
 
     def give_up(self, what: str) -> None:
         advice = ", and only pythonSpawn: Auto restarts a child ahead of need" if MODE == "strict" else ""
@@ -89,8 +104,8 @@ class Checkpoint:
 
         with journal.unrecorded():
             copy.take_snapshot(self.globals, self.launch.program, is_guess)
-            effects.wait_until_sent(timeout=None if self.child.is_loader else 10)
-            record = self._recorder.finish() if self._recorder else None
+            inspection.wait_until_sent(timeout=None if self.child.is_loader else 10)
+            record = self._recorder.finish()._replace(compares=not self.child.is_loader) if self._recorder else None
             self._stop_watching()
             is_first = self.launch.unannounced is None or self.launch.unannounced.acquire(False)
             place = f"at {self.launch.place}" if self.launch.place else "by the fork server"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _multiprocessing
 import functools
+import importlib
 import os
 import sys
 from typing import Any, Callable, Iterable
@@ -35,6 +36,12 @@ def loop_of(process: Any) -> tuple[Any, Any]:
     return getattr(target, "__module__", None), getattr(target, "__name__", None)
 
 
+def _package_of(process: Any) -> Any:
+    """`multiprocessing` or `multiprocess`."""
+    base = next(cls for cls in type(process).__mro__ if cls.__name__ == "BaseProcess")
+    return sys.modules[origin.package_of(base.__module__)]
+
+
 class Launch:
     """What is prepared before the fork."""
 
@@ -51,6 +58,8 @@ class Launch:
         self.place, self.unannounced, self.transfer = "", None, None
         if has_parent and (self.analysis.need or self.is_pool_worker):
             spare.reap_orphans()
+            for name in ("queues", "synchronize", "resource_sharer"):  # A checkpoint can hook only what is loaded.
+                importlib.import_module(f"{_package_of(process).__name__}.{name}")
             # A pool replaces its workers from a thread of its own, far from the line that made it.
             holder = vars(process._args[0]) if self.is_pool_worker else {}
             self.place = holder.setdefault("_gpushare_place", origin.calling_line())
@@ -68,9 +77,11 @@ class Launch:
                 self.program.adopted.add(origin.package_of(namespace["__name__"]))
 
     def restarts_at_once(self, analysis: Analysis) -> bool:
-        """Because its need is certain, or as a guess: it would have an effect that no hook sees coming."""
+        """Only if waiting for evidence would be too late: the child would have an effect that no hook sees coming."""
         is_too_late = analysis.effect_first >= Effect.SEEN or not checkpoint.can_replay()
-        return analysis.need is Need.CERTAIN or (self.may_guess and analysis.need is Need.POSSIBLE and is_too_late)
+        if analysis.need is Need.CERTAIN:  # GPU data should be fetched before the parent changes it.
+            return is_too_late or analysis.runs_library_first or bool(analysis.gpu_data)
+        return self.may_guess and analysis.need is Need.POSSIBLE and is_too_late
 
     def in_parent(self) -> None:
         if self.transfer is not None:
@@ -108,16 +119,10 @@ def in_child(process: Any, launch: Launch | None, parent_sentinel: int | None) -
     _child.package.util.register_after_fork(_child, Child.begin)
 
 
-def at_exit() -> None:
-    if _child is not None:
-        _child.drop_checkpoint()
-
-
 class Child:
     def __init__(self, process: Any, launch: Launch, parent_sentinel: int | None) -> None:
         self.process, self.launch, self.parent_sentinel = process, launch, parent_sentinel
-        base = next(cls for cls in type(process).__mro__ if cls.__name__ == "BaseProcess")
-        self.package = sys.modules[origin.package_of(base.__module__)]
+        self.package = _package_of(process)
         self.is_loader, self.has_had_effect = loop_of(process) == LOADER_LOOP, False
         self.checkpoint: Checkpoint | None = None
         self.obstacle = ""
@@ -127,6 +132,7 @@ class Child:
         if self.package.current_process() is not self.process:
             return  # A callback that a grandchild has inherited.
         cuda.repair = self._repair
+        self.package.util.Finalize(None, self.drop_checkpoint, exitpriority=sys.maxsize)  # As soon as the work ends.
         if self.launch.transfer is not None:
             self.launch.transfer.parent_end.close()
         with report.harmless("deciding on a child"):
@@ -140,7 +146,8 @@ class Child:
     def decide(self, analysis: Analysis, work: Callable[[], Callable[..., int]]) -> None:
         """Returns only if the child goes on as a fork. `work` gives what a new interpreter is to call, from here."""
         self.drop_checkpoint()
-        if not self.launch.restarts_at_once(analysis) and (analysis.need or not self.launch.is_pool_worker):
+        is_news = analysis.need in REASONS and (analysis.need or not self.launch.is_pool_worker)
+        if is_news and not self.launch.restarts_at_once(analysis):
             report.verbose(f"{self.process.name} stays forked: {REASONS[analysis.need].format(analysis.evidence)}")
         self.obstacle = "nothing in its code showed that it uses the GPU"
         if analysis.need:

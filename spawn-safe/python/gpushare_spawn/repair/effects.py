@@ -11,19 +11,16 @@ import ctypes
 import functools
 import mmap
 import os
-import re
 import signal
 import socket
 import sys
 import threading
-import time
+import weakref
 from importlib.machinery import SourceFileLoader
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from .. import origin, report
-from ..hooks import locks
-from . import journal
-from .spare import Refusal
+from . import inspection, journal
 
 EVENTS = {
     **dict.fromkeys(
@@ -34,100 +31,38 @@ EVENTS = {
     **dict.fromkeys(("os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn"), "started a process"),
     **dict.fromkeys(("socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"), "used a socket"),
     **{"subprocess.Popen": "started a process", "syslog.syslog": "wrote a log"},
+    **dict.fromkeys(("os.listdir", "os.scandir"), "read a folder"),
     **dict.fromkeys(("os.kill", "os.killpg"), "sent a signal"),
 }
+PROCESS_CHANGES = ("nice", "setsid", "setuid", "setgid", "setgroups", "chroot", "umask", "dup2", "closerange")
 SOCKET_METHODS = ("accept", "send", "sendall", "sendfile", "recv", "recv_into", "recvfrom", "recvmsg", "shutdown")
-# A mapping that other processes see and this one may write: its addresses and its name.
-SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) rw.s \S+ \S+ \S+ *(.*)$", re.MULTILINE)
-NOT_THE_PROGRAMS = re.compile(r"/dev/nvidia|.*cuda\.shm|/dev/shm/sem\.")
-QUEUE_MODULES = re.compile(r"multiprocess(ing)?\.(queues|resource_sharer)$")
 
 _watch: Watch | None = None
 
 
-def descriptors() -> dict[int, tuple[str, bool]]:
-    """What each leads to, and whether `exec` keeps it."""
-    found = {}
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            found[number] = os.readlink(f"/proc/self/fd/{number}").replace(" (deleted)", ""), os.get_inheritable(number)
-    return found
-
-
-def bytes_written() -> int | None:
-    with contextlib.suppress(OSError), open("/proc/thread-self/io", "rb") as counters:
-        return int(counters.read().split()[3])
-    return None
-
-
 def _unexplained_bytes() -> int:
-    return (bytes_written() or 0) - journal.bytes_recorded() - report.bytes_written
-
-
-def _is_of_a_queue(definition: Any) -> bool:
-    return bool(QUEUE_MODULES.match(str(getattr(definition, "__module__", None))))
-
-
-def _is_for_a_queue(thread: Any) -> bool:
-    return _is_of_a_queue(getattr(thread, "_target", None))
-
-
-def has_threads() -> bool:
-    """No thread survives `exec`. Those of queues start again by themselves, and tqdm can do without its own."""
-    others = (each for each in threading.enumerate() if each is not threading.current_thread())
-    return any(not _is_for_a_queue(each) and type(each).__name__ != "TMonitor" for each in others)
-
-
-def wait_until_sent(timeout: float | None) -> None:
-    """Until the queues' threads have sent all that they were given, and its descriptors have been fetched."""
-    deadline = None if timeout is None else time.monotonic() + timeout
-    while any(map(_is_sending, filter(_is_for_a_queue, threading.enumerate()))):
-        if deadline and time.monotonic() > deadline:
-            raise Refusal("no one reads what it has put on a queue")
-        time.sleep(0.001)
-
-
-def _is_sending(thread: Any) -> bool:
-    frame = sys._current_frames().get(thread.ident)
-    unsent = thread._args[0] if thread._args else thread._target.__self__._cache
-    return frame is not None and (bool(unsent) or frame.f_code.co_name not in ("wait", "accept"))
-
-
-def forget_queue_threads() -> None:
-    """After a fork that goes on in its parent's place."""
-    for each in _registered():
-        if _is_of_a_queue(type(each)):
-            each._after_fork() if hasattr(each, "_after_fork") else each._afterfork()
-
-
-def _registered() -> list[Any]:
-    """Every lock and queue is among these."""
-    return [each for registry in journal.classes("util._afterfork_registry") for each in list(registry.values())]
-
-
-def _locks() -> list[Any]:
-    return [each for each in _registered() if isinstance(each, tuple(journal.classes("synchronize.SemLock")))]
-
-
-def _held_locks() -> list[Any]:
-    return [each._semlock for each in _locks() if each._semlock._is_mine() and each._semlock.maxvalue == 1]
-
-
-def release_locks() -> None:
-    """A replay that gives up may be inside a queue's `put`."""
-    for semlock in _held_locks():
-        for _ in range(semlock._count()):
-            semlock.release()
+    return (inspection.bytes_written() or 0) - journal.bytes_recorded() - report.bytes_written
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in EVENTS and _watch is not None and not _is_harmless(event, arguments):
-        _watch.announce(EVENTS[event])
+    if event in EVENTS and _watch is not None:
+        with report.harmless("noting an effect"):
+            if _only_reads(event, arguments):
+                _watch.note_read(arguments[0])
+            else:
+                _watch.announce(EVENTS[event])
 
 
-def _is_harmless(event: str, arguments: tuple[Any, ...]) -> bool:
-    if event == "os.mkdir":
-        return os.path.isdir(arguments[0])
+def _version_of(path: Any) -> tuple[int, ...] | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
+def _only_reads(event: str, arguments: tuple[Any, ...]) -> bool:
+    if event in ("os.mkdir", "os.listdir", "os.scandir"):
+        return event != "os.mkdir" or os.path.isdir(arguments[0])
     if event != "open" or isinstance(arguments[0], int):
         return False
     only_reads = not arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
@@ -141,11 +76,17 @@ def _start_auditing() -> None:
 
 
 class Watch:
-    def __init__(self, before_effect: Callable[[str], None], signal_channel: int) -> None:
+    def __init__(
+        self, before_entry: Callable[[str], None], before_effect: Callable[[str], None], signal_channel: int
+    ) -> None:
         global _watch
+        self._before_entry = before_entry
+        self._read: dict[Any, Any] = {}
+        """The files and folders that a replay would read again."""
+        self._pairs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._before_effect, self._patches = before_effect, journal.Patches()
-        self._sockets = {target for target, _ in descriptors().values()}
-        self._shared = [(start, end) for start, end, _ in _shared_mappings("maps")]
+        self._sockets = {target for target, _ in inspection.descriptors().values()}
+        self._shared = [(start, end) for start, end, _ in inspection.shared_mappings("maps")]
         for start, end in self._shared:  # This drops no data, but makes the next touch of each page show.
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
         os.set_blocking(signal_channel, False)
@@ -158,11 +99,22 @@ class Watch:
 
     def _install(self) -> None:
         hooked = [(os, ("read", "write"), "used a descriptor"), (socket.socket, SOCKET_METHODS, "used a socket")]
+        hooked += [(os, PROCESS_CHANGES, "changed its process")]
+        hooked += [(cls, ("__enter__",), "used a semaphore") for cls in journal.classes("synchronize.Semaphore")]
         hooked += [(threading.Thread, ("start",), "started a thread"), (signal, ("set_wakeup_fd",), "handled signals")]
         hooked += [(cls, ("__init__", "fileno"), "used a pipe") for cls in journal.classes("connection.Connection")]
         hooked += [(cls, ("_callmethod",), "called a manager") for cls in journal.classes("managers.BaseProxy")]
-        of_queues = {id(part) for each in _registered() if _is_of_a_queue(type(each)) for part in vars(each).values()}
-        hooked += [(each, ("acquire", "release"), "used a lock") for each in _locks() if id(each) not in of_queues]
+        of_queues = {
+            id(part)
+            for each in inspection.registered()
+            if inspection.is_of_a_queue(type(each))
+            for part in vars(each).values()
+        }
+        hooked += [
+            (each, ("acquire", "release"), "used a lock")
+            for each in inspection.all_locks()
+            if id(each) not in of_queues
+        ]
         handlers = (reference() for reference in getattr(origin.loaded("logging"), "_handlerList", ()))
         hooked += [(each, ("emit",), "wrote a log") for each in handlers if each and not _logs_replayably(each)]
         for owner, names, what in hooked:
@@ -178,6 +130,7 @@ class Watch:
         for owner, name in private:
             self._patches.wrap(owner, name, self._excused)
         self._patches.wrap(SourceFileLoader, "exec_module", self._importing)
+        self._patches.wrap(socket, "socketpair", self._pairing)
 
     def announce(self, what: str) -> None:
         if journal.is_recording():
@@ -186,7 +139,8 @@ class Watch:
 
     def _announced(self, what: str, real: Callable[..., Any]) -> Callable[..., Any]:
         def hook(*arguments: Any, **options: Any) -> Any:
-            self.announce(what)
+            if not (arguments and id(arguments[0]) in self._pairs):
+                self.announce(what)
             return real(*arguments, **options)
 
         return hook
@@ -208,15 +162,43 @@ class Watch:
         """A new interpreter imports every library again, so what an import does is no reason against a restart."""
         return lambda loader, module: (self._excused(real) if origin.is_library(loader.path) else real)(loader, module)
 
+    def _pairing(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        """What goes between two sockets of its own, as in asyncio's loop, stays inside the process."""
+
+        def hook(*arguments: Any, **options: Any) -> Any:
+            pair = real(*arguments, **options)
+            self._pairs.update((id(end), end) for end in pair)
+            self._sockets.update(os.readlink(f"/proc/self/fd/{end.fileno()}") for end in pair)
+            return pair
+
+        return hook
+
+    def note_read(self, path: Any) -> None:
+        is_import = sys._getframe(2).f_code.co_filename.startswith("<frozen importlib")
+        if (
+            journal.is_recording()
+            and not isinstance(path, int)
+            and not is_import
+            and not os.fsdecode(path or ".").startswith(("/proc/", "/sys/", "/dev/null"))
+        ):
+            self._read.setdefault(os.path.abspath(path or "."), _version_of(path or "."))
+            if os.path.exists(path or "."):
+                self._before_entry("read")
+
     def unnoticed_effect(self) -> str:
+        changed = next((path for path, version in self._read.items() if _version_of(path) != version), None)
+        if changed:
+            return f"read {os.fsdecode(changed)}, which has changed since"
         if _unexplained_bytes() > self._written:
             return "wrote to a file, or handled a signal"
-        if any(touched and (start, end) in self._shared for start, end, touched in _shared_mappings("smaps")):
+        if any(touched and (start, end) in self._shared for start, end, touched in inspection.shared_mappings("smaps")):
             return "used shared memory"
-        if _held_locks():
+        if inspection.held_locks():
             return "took a lock"
-        opened = {target for target, _ in descriptors().values() if target.startswith("socket:")} - self._sockets
-        return "used a socket" if opened and not any(map(_is_for_a_queue, threading.enumerate())) else ""
+        opened = {
+            target for target, _ in inspection.descriptors().values() if target.startswith("socket:")
+        } - self._sockets
+        return "used a socket" if opened and not any(map(inspection.is_for_a_queue, threading.enumerate())) else ""
 
     def stop(self) -> None:
         global _watch
@@ -231,14 +213,3 @@ def _logs_replayably(handler: Any) -> bool:
     if type(handler).__name__ in ("NullHandler", "QueueHandler") or stream is sys.__stderr__:
         return True
     return stream is sys.__stdout__ and not (formatter and formatter.usesTime())
-
-
-def _shared_mappings(source: str) -> Iterator[tuple[int, int, bool]]:
-    """With `smaps` for a source, each says whether any of its pages has been touched."""
-    with open(f"/proc/self/{source}", errors="replace") as file:
-        text = file.read()
-    ours = {segment.address for segment in locks.segments}
-    for found in SHARED_MAPPING.finditer(text):
-        if int(found[1], 16) not in ours and not NOT_THE_PROGRAMS.match(found[3]):
-            resident = re.compile(r"Rss: +(\d+)").search(text, found.end(), found.end() + 200)
-            yield int(found[1], 16), int(found[2], 16), bool(resident and int(resident[1]))

@@ -31,6 +31,8 @@ GPU_DATA = ("torch.multiprocessing.reductions.rebuild_cuda_tensor", "cupy._core"
 TASK_NUMBERS = 22
 """The first bytes of a task's pickle, which hold its length and its numbers."""
 MOST_CALLS = 64
+LOOKS_AFTER_EFFECTS = 16
+"""So many times, a task with no checkpoint gets one whatever it costs."""
 FIRST_SECONDS, PART_OF_THE_TIME = 0.01, 0.01
 """How much time closer looks and checkpoints may take: at once, and of all the time after that."""
 
@@ -53,7 +55,7 @@ class Worker:
     def __init__(self, child: Any) -> None:
         self.child, self.queue = child, child.process._args[0]
         self.queue.get = self.get
-        self.done, self.next_look = 0, float("-inf")
+        self.done, self.looks, self.next_look = 0, 0, float("-inf")
         self.kinds: dict[tuple[Any, ...], Analysis] = {}
         self.unpickling: bytes | None = None
         self.names: list[Any] = []
@@ -82,7 +84,7 @@ class Worker:
         elif checkpoint and checkpoint.analysis.any_effect:
             checkpoint.give_up("had an effect outside its process")
         elif checkpoint:
-            checkpoint.may_guess = False
+            checkpoint.need = Need.NONE
         data = self.unpickling = receive(self.queue)
         globals_named = data[TASK_NUMBERS : data.rfind(pickle.STACK_GLOBAL)], b"cud" in data
         if globals_named == self.globals_named:
@@ -110,17 +112,19 @@ class Worker:
             self.analysis = self.kinds[tuple(self.names)] = analysis
         began = time.monotonic()
         has_time = is_new or began > self.next_look
-        has_effects = child.has_had_effect or analysis.any_effect or analysis.effect_first
         is_covered = checkpoint is not None and not checkpoint.obstacle
+        has_time = has_time or (self.looks < LOOKS_AFTER_EFFECTS and not is_covered and analysis.need is Need.POSSIBLE)
+        has_effects = child.has_had_effect or analysis.any_effect or analysis.effect_first
         if analysis.need and (has_time or (has_effects and analysis.need is Need.POSSIBLE)):
             analysis = analyse(functools.partial(_work, task), child.launch.program)
             if not has_time and not is_covered:  # An earlier task's effect comes before this one's need.
                 analysis.effect_first = max(analysis.effect_first, Effect.SEEN)
-            takes_checkpoint = has_time or child.launch.restarts_at_once(analysis)
+            takes_checkpoint = has_time or analysis.need is Need.CERTAIN or child.launch.restarts_at_once(analysis)
         else:
             takes_checkpoint = bool(analysis.need) and not is_covered and not has_effects
         if takes_checkpoint:
             child.decide(analysis, functools.partial(self._work_from, task))
+            self.looks += 1
             spent = time.monotonic() - began
             self.next_look = max(self.next_look, began - FIRST_SECONDS / PART_OF_THE_TIME) + spent / PART_OF_THE_TIME
         elif checkpoint:
@@ -134,6 +138,7 @@ class Worker:
             named = [getattr(origin.loaded(each[0]), each[1], None) for each in self.names if type(each) is tuple]
             self.child.launch.adopt(named)
             analysis.globals = analyse(lambda each: each.escape(*named), self.child.launch.program).globals
+            analysis.effect_first = Effect.SEEN  # The task has been taken from the queue.
             self.child.decide(analysis, functools.partial(self._work_from, Pickled(data)))
 
     def _work_from(self, task: Any) -> Callable[..., int]:
@@ -165,11 +170,12 @@ def _calls(task: Any) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
 
 def _work(task: Any, analysis: Analysis) -> None:
     calls = list(itertools.islice(_calls(task), MOST_CALLS + 1))
-    for call in calls[: MOST_CALLS if analysis.prunes else 1]:
+    for call in calls[:MOST_CALLS] if analysis.prunes else ():
         if analysis.call(*call) is NO_RETURN or analysis.used_gpu:
             break
-    if len(calls) > MOST_CALLS or not analysis.prunes:
-        analysis.escape(*(each for call in calls for each in call[1]), calls[0][0] if analysis.prunes else None)
+    if calls and (len(calls) > MOST_CALLS or not analysis.prunes):
+        analysis.escape(*(each for _, arguments, keywords in calls for each in (*arguments, keywords)))
+        analysis.call(calls[0][0], [], None)
     if len(calls) > 1:
         analysis.last_use = None
 
@@ -177,7 +183,8 @@ def _work(task: Any, analysis: Analysis) -> None:
 def _is_internal(finalizer: Any) -> bool:
     """Queues, proxies and the like make their own again."""
     module, name = (getattr(finalizer._callback, each, "") for each in ("__module__", "__name__"))
-    return str(module).startswith("multiprocess") and (name.startswith("_") or finalizer._key[0] is None)
+    is_ours = origin.package_of(module) == origin.package_of(__name__)
+    return is_ours or str(module).startswith("multiprocess") and (name.startswith("_") or finalizer._key[0] is None)
 
 
 def _register(util: Any, finalizers: list[Any]) -> None:

@@ -20,8 +20,8 @@ from multiprocessing import popen_fork, util
 from typing import Any, NoReturn
 
 from .. import origin, report
-from ..hooks import cuda, queries
-from . import effects, journal
+from ..hooks import queries
+from . import inspection, replay
 from .spare import Refusal, Spare
 
 PR_SET_PDEATHSIG = 1
@@ -33,12 +33,14 @@ def replace_interpreter(spare: Spare, descriptors: dict[int, Any], record: Any, 
     """Raises, with the reason, in the process that is to carry on as a fork."""
     ours, theirs = socket.socketpair()
     ours.setblocking(True), theirs.setblocking(True)  # type: ignore[func-returns-value]
-    kept = cuda.repair, sys.modules["random"].getstate() if "random" in sys.modules else None
-    fallback = queries.fork()
+    # Python's fork handlers could wait for a lock that the program holds at this point.
+    fallback = ctypes.PyDLL(None).fork()
+    if fallback < 0:
+        raise Refusal("no process could be started")
     if fallback == 0:
         ours.close()
         spare.pid = 0  # Not this process's child.
-        _wait_as_fallback(theirs, pickle.dumps((record, line)), *kept)
+        _wait_as_fallback(theirs, pickle.dumps((record, line)))
     try:
         channels = _restore_descriptors(descriptors, [ours.fileno(), spare.channel])
         # Its handlers are not there until the state has been loaded.
@@ -51,7 +53,7 @@ def replace_interpreter(spare: Spare, descriptors: dict[int, Any], record: Any, 
         _stand_in_for(fallback, ours.fileno(), f"no new interpreter could start ({error})")
 
 
-def _wait_as_fallback(channel: socket.socket, message: bytes, repair: Any, random_state: Any) -> NoReturn:
+def _wait_as_fallback(channel: socket.socket, message: bytes) -> NoReturn:
     reason, libc = b"", ctypes.CDLL(None)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
@@ -64,10 +66,7 @@ def _wait_as_fallback(channel: socket.socket, message: bytes, repair: Any, rando
         if not reason:
             os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    cuda.repair = repair
-    if random_state:
-        sys.modules["random"].setstate(random_state)
-    effects.forget_queue_threads()
+    inspection.take_over()
     raise Refusal(reason.decode(errors="replace"))
 
 
@@ -86,7 +85,7 @@ def _environment() -> dict[str, str]:
 
 def _restore_descriptors(descriptors: dict[int, Any], channels: list[int]) -> list[int]:
     """Lets those of the checkpoint survive `exec`, and no others. One that was closed since is closed in the replay."""
-    now, null = effects.descriptors(), os.open(os.devnull, os.O_RDWR)
+    now, null = inspection.descriptors(), os.open(os.devnull, os.O_RDWR)
     channels = [fcntl.fcntl(each, fcntl.F_DUPFD, max(descriptors) + 1) for each in channels]
     for number in {*now, *descriptors}:
         target = descriptors.get(number, [None])[0]
@@ -118,7 +117,7 @@ def main(fallback_channel: int, spare_channel: int, fallback: int, spare: int, p
         if line:
             report.say(f"{line}{'. Not carried: ' if left_behind else ''}{', '.join(sorted(set(left_behind)))}.")
 
-    journal.replay(record, caught_up, give_up)
+    replay.start(record, caught_up, give_up)
     # The end of a forked child, on each version of Python.
     runs_atexit, code = hasattr(popen_fork, "atexit"), 1
     try:
@@ -126,7 +125,7 @@ def main(fallback_channel: int, spare_channel: int, fallback: int, spare: int, p
             atexit._clear()
             atexit.register(util._exit_function)  # type: ignore[attr-defined]
         code = work()
-        journal.give_up_replay("a replay of its start ended early")
+        replay.give_up("a replay of its start ended early")
     finally:
         if runs_atexit:
             atexit._run_exitfuncs()
@@ -139,9 +138,9 @@ def _stand_in_for(fallback: int, channel: int, reason: str) -> NoReturn:
         signal.signal(number, lambda number, _: os.kill(fallback, number))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    effects.release_locks()
+    inspection.release_locks()
     os.write(channel, reason.encode(errors="replace")[:1000])
-    os.closerange(0, max(effects.descriptors()) + 1)
+    os.closerange(0, max(inspection.descriptors()) + 1)
     _, status = os.waitpid(fallback, 0)
     if os.WIFSIGNALED(status):
         with contextlib.suppress(OSError):

@@ -36,8 +36,11 @@ class Spare:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         # A bare `clone` runs none of the program's fork handlers, and its `wait` and SIGCHLD never show the copy.
         is_alone = len(sys._current_frames()) == 1
+        random_state = None if is_alone or "random" not in sys.modules else sys.modules["random"].getstate()
         self.pid = _libc.syscall(SYS_CLONE, None, None, None, None, None) if is_alone else queries.fork()
         if self.pid == 0:
+            if random_state:
+                sys.modules["random"].setstate(random_state)
             _serve(theirs, launch, work, mask)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         # Out of the way of the numbers that the program will get.

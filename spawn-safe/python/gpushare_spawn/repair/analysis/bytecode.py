@@ -76,6 +76,9 @@ def decode(code: CodeType) -> list[Instruction]:
         parts = [(opcode, value, effect)]
         if opcode == "RETURN_CONST":
             parts = [("LOAD_CONST", value, 1), ("RETURN_VALUE", None, -1)]
+        elif opcode in ("DELETE_SUBSCR", "DELETE_ATTR"):  # As if it were assigned.
+            parts = [("PUSH_NULL", None, 1), ("SWAP", 1 - effect, 0), *[("SWAP", 2, 0)] * (-effect - 1)]
+            parts.append((opcode.replace("DELETE", "STORE"), value, 0))
         elif opcode == "ROT_THREE":
             parts = [("SWAP", 3, 0), ("SWAP", 2, 0)]
         elif "FAST" in opcode and isinstance(value, tuple):

@@ -15,11 +15,13 @@ from . import gpu_hints
 from .bytecode import Instruction
 from .gpu_hints import Effect, Need
 from .interpreter import NO_RETURN, SCALARS, UNKNOWN, Closure, Frame, Instance, Unknown, identity
-from .reachability import CONTAINERS, Reachability, is_plain
+from .reachability import CONTAINERS, Reachability, is_plain, is_standard
 
 FUNCTIONS = (Closure, types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial)
-PURE = (len, range, bool, int, isinstance, os.getenv)
+PURE = (len, range, bool, int, isinstance)
+PURE_TEXT = ("startswith", "endswith", "lower", "strip")
 READS_ONLY = ("get", "keys", "values", "items", "index", "count", "copy")
+CHANGES = ("update", "pop", "clear", "remove", "discard", "setdefault")
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 MOST_STEPS, MOST_CALLS_DEEP = 100_000, 16
 MOST_LIBRARY_BYTES = 3000
@@ -57,6 +59,7 @@ class Analysis(Reachability):
                     self.call(value, [], None)
                 else:
                     self.open(value.cls if type(value) is Instance else value)
+        self.changed |= self.escaped_ids if self.changes_unknown else set()
         if self.device_name and self._device_taker:
             self.note(Need.POSSIBLE, f"{self._device_taker} with {self.device_name!r}")
         if self.uses > uses or self.effect:  # What has escaped may run at any time.
@@ -106,7 +109,11 @@ class Analysis(Reachability):
         if kind is Closure:
             return self._follow(function, None, arguments, keywords)
         name = str(function) if kind is Unknown else gpu_hints.name_of(function.cls if kind is Instance else function)
-        self.note_effect(gpu_hints.effect_of_call(name, self.effect))
+        self.note_effect(
+            gpu_hints.effect_of_call(
+                name, bool(given) or any(type(each) in (int, Unknown) for each in arguments), self.effect
+            )
+        )
         result = self._call_builtin(function, name, arguments, given) if keywords is not None else NotImplemented
         if result is not NotImplemented:
             return result
@@ -149,9 +156,11 @@ class Analysis(Reachability):
                 self.note(Need.POSSIBLE, f"{name} with {str(device)!r}")
 
     def _call_unread(self, name: str, values: list[Any]) -> Any:
+        self.runs_library_first = self.runs_library_first or not (self.used_gpu or is_standard(name) or name[:1] == ".")
+        self.changes_unknown = self.changes_unknown or (name[:1] == "." and name.rpartition(".")[2] in CHANGES)
         if name.startswith("multiprocess") and name.endswith((".get", ".get_nowait", ".recv")):
             self.note(Need.HIDDEN)  # What comes from a queue may be anything.
-        if not name.startswith("builtins.") or name.endswith("attr"):
+        if not name.startswith("builtins.") or name.endswith(("attr", "vars")):
             self.changed.update(id(value) for value in values if type(value) not in (*SCALARS, Unknown, tuple))
         return self.escape(*values)
 
@@ -174,8 +183,14 @@ class Analysis(Reachability):
             self.escape(
                 *(self.member(first, each, runs_now=False) for each in list(members) if callable(members[each]))
             )
-        if any(function is each for each in PURE) or (owner is os.environ and function.__name__ == "get"):
+        reads_environment = function is os.getenv or (owner is os.environ and function.__name__ == "get")
+        if (
+            reads_environment
+            or any(function is each for each in PURE)
+            or (type(owner) is str and function.__name__ in PURE_TEXT)
+        ):
             are_known = SCALARS.issuperset(map(type, arguments)) and not keywords
+            are_known = are_known and (not reads_environment or self.is_unchanged(first))
             return self.evaluate(function, *arguments) if are_known else UNKNOWN
         if type(owner) in CONTAINERS and isinstance(owner, dict) and function.__name__ == "get" and type(first) is str:
             return self.read(first, owner.get(first, *arguments[1:2]), owner)

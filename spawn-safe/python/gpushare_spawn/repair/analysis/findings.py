@@ -14,6 +14,8 @@ class Findings:
         self.need, self.evidence = Need.NONE, ""
         self.effect_first = self.any_effect = Effect.NONE
         """The gravest effect before a use of the GPU, and the gravest anywhere."""
+        self.runs_library_first = False
+        """Whether a library's code, whose writes no hook may see, runs before the GPU has been used for certain."""
         self.globals: set[tuple[int, str]] = set()
         """Those that the work reads, by the id of their namespace."""
         self.gpu_data: list[Any] = []

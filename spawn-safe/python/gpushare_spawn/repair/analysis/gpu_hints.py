@@ -25,7 +25,7 @@ class Need(enum.IntEnum):
 class Effect(enum.IntEnum):
     NONE = 0
     CLOCK = 1
-    """It has read the time, so what it sends next would differ in a replay."""
+    """It has read the time or drawn a seed, so a replay would send something else next, or wait for less time."""
     SEEN = 2
     """It cannot be replayed, which `effects` would notice."""
     UNSEEN = 3
@@ -62,8 +62,13 @@ CPU_PACKAGES = ("torch", "torchvision", "numpy", "scipy", "pandas", "sklearn", "
 POOL_PACKAGES = ("multiprocess", "joblib", "pathos", "pebble", "mpire", "datasets")
 
 CLOCK = re.compile(r"time\.(time|perf_counter|monotonic|strftime|ctime)|_?datetime\..*(now|today)")
-SENDS = re.compile(r"builtins\.print$|.*\.(put|put_nowait|send|write)$")
-SEEN_EFFECT = re.compile(r"posix\.(write|writev|pwrite)$|_?signal\.(raise_signal|pause|alarm|setitimer)$")
+SEEDS = re.compile(r"(numpy\.)?random\b.*\.(default_rng|seed|RandomState|Random)$")
+SENDS = re.compile(r"builtins\.print$|.*\.(put|put_nowait|send|write)$|multiprocess.*\.(get|recv)$")
+SEEN_EFFECT = re.compile(
+    r"posix\.(write|writev|pwrite)$|_?signal\.(raise_signal|pause|alarm|setitimer)$"
+    # Libraries' ways of writing a file from native code.
+    r"|.*\.(save\w*|imwrite|tofile|write_\w+|to_(parquet|hdf|feather)|create_dataset)$"
+)
 UNSEEN_EFFECT = re.compile(
     r"posix\.(read|readv|urandom|mkfifo)$|(uuid|secrets|psycopg2?|MySQLdb|grpc|zmq|pycurl|confluent_kafka|lmdb)\."
 )
@@ -97,7 +102,7 @@ def name_of(value: Any) -> str:
         return f"libcuda.{value.__name__}"
     is_named = issubclass(kind, type) or kind.__name__ in ("function", "builtin_function_or_method")
     named: Any = value if is_named else kind
-    return f"{named.__module__ or getattr(named.__self__, '__module__', 'builtins')}.{named.__name__}"
+    return f"{named.__module__ or getattr(getattr(named, '__self__', None), '__module__', 'builtins')}.{named.__name__}"
 
 
 def in_name(name: str) -> Need:
@@ -132,12 +137,12 @@ def takes_device(name: str, parameters: list[str]) -> bool:
     return is_known or any(map(TAKES_DEVICE.match, [name.rpartition(".")[2], *parameters]))
 
 
-def effect_of_call(name: str, so_far: int) -> Effect:
+def effect_of_call(name: str, has_arguments: bool, so_far: int) -> Effect:
     if UNSEEN_EFFECT.match(name):
         return Effect.UNSEEN
     if SEEN_EFFECT.match(name) or (so_far == Effect.CLOCK and SENDS.match(name)):
         return Effect.SEEN
-    return Effect.CLOCK if CLOCK.match(name) else Effect.NONE
+    return Effect.CLOCK if CLOCK.match(name) or (SEEDS.match(name) and not has_arguments) else Effect.NONE
 
 
 def is_shared(value: Any) -> bool:

@@ -184,6 +184,7 @@ class Frame:
     def store_subscr(self, this: Instruction) -> None:
         key, owner = self.stack.top(), self.stack.top()
         self.analysis.write(owner, key if type(key) is str else id(owner), self.stack.top())
+        self.analysis.changed.update([id(owner)] if type(owner) in SEQUENCES else [])
 
     def unary_not(self, this: Instruction) -> None:
         truth = self._truth(self.stack.top())

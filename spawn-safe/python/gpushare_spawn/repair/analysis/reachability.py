@@ -11,6 +11,7 @@ import builtins
 import collections
 import contextlib
 import ctypes
+import enum
 import importlib.util
 import os
 import sys
@@ -41,6 +42,9 @@ class Reachability(Findings):
         self.device_name = ""
         """One that has escaped. It counts only if some call could put it to use."""
         self.escaped: collections.deque[Any] = collections.deque()
+        self.escaped_ids: set[int] = set()
+        self.changes_unknown = False
+        """Whether the work changes an unknown container, which may be any that has escaped."""
         self._seen: dict[Any, Any] = {}
         self._objects: list[Any] = []  # Any of these may be an unknown value.
         self._names = set(IMPLICIT)  # The attributes that are read from unknown values.
@@ -60,6 +64,7 @@ class Reachability(Findings):
                 self.note_effect(Effect.SEEN)
             elif identity(value) not in self._seen:
                 self._seen[identity(value)] = value
+                self.escaped_ids.add(id(value))
                 # Code comes first, lest much data use up the limit.
                 (self.escaped.appendleft if callable(value) or type(value) is Closure else self.escaped.append)(value)
         return UNKNOWN
@@ -74,7 +79,7 @@ class Reachability(Findings):
             return
         parts = MODULE_PARTS if origin.is_instance(value, "torch.nn", "Module") else ()
         is_own = issubclass(kind, types.ModuleType) or self.program.defines(value if issubclass(kind, type) else kind)
-        if is_own or (_is_standard(name) and _own_attributes(value)):
+        if is_own or (is_standard(name) and _own_attributes(value)):
             self._objects.append(value)
             constructors = ("__init__", "__post_init__") if issubclass(kind, type) else ()
             self._escape_members(value, [*self._names, *constructors, *parts])
@@ -87,6 +92,7 @@ class Reachability(Findings):
 
     def read(self, name: Any, value: Any, owner: Any = None) -> Any:
         is_known = self.is_unchanged(name) and (callable(value) or self.is_unchanged(id(owner)))
+        is_known = is_known and (self.prunes or type(value) not in SCALARS)
         return value if is_known else self.escape(value)
 
     def read_global(self, namespace: dict[str, Any], name: str) -> Any:
@@ -98,6 +104,9 @@ class Reachability(Findings):
     def write(self, owner: Any, key: Any, value: Any) -> None:
         if type(owner) is not Instance:
             self.changed.add(key)
+            self.changes_unknown = self.changes_unknown or (
+                type(owner) is Unknown and type(key) is int and key == id(owner)
+            )
         self.escape(value, owner if gpu_hints.is_shared(owner) or gpu_hints.is_gpu_data(owner) else None)
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -151,7 +160,10 @@ class Reachability(Findings):
         return types.MethodType(member, owner) if is_python else UNKNOWN
 
     def operate(self, symbol: str, left: Any, right: Any) -> Any:
+        if symbol in ("==", "!=") and type(left) is type(right) and issubclass(type(left), enum.Enum):
+            return (left is right) == (symbol == "==")
         if symbol != "[]":
+            self.changed.update([id(left)] if symbol in ("+=", "|=", "-=", "") and type(left) in CONTAINERS else [])
             for value in filter(gpu_hints.is_gpu_data, (left, right)):
                 self.note(Need.CERTAIN, gpu_hints.describe_gpu_data(value), is_in_data=True)
             return self.escape(*(each for each in (left, right) if type(each) is not str))
@@ -179,10 +191,10 @@ class Reachability(Findings):
 
 def is_plain(name: str) -> bool:
     """Whether this is a method of an unknown object, or code that finds no GPU by itself."""
-    return name[:1] == "." or origin.package_of(name) in gpu_hints.CPU_PACKAGES or _is_standard(name)
+    return name[:1] == "." or origin.package_of(name) in gpu_hints.CPU_PACKAGES or is_standard(name)
 
 
-def _is_standard(name: str) -> bool:
+def is_standard(name: str) -> bool:
     module = sys.modules.get(origin.package_of(name))
     is_library = module is not None and origin.package_of(name) != "__main__"
     return is_library and origin.is_standard(origin.namespace_of(module).get("__file__") or origin.STANDARD)

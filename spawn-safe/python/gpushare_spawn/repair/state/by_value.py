@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _abc
 import abc
+import collections
 import contextlib
 import copyreg
 import ctypes
@@ -19,6 +21,7 @@ HEAP_TYPE = 1 << 9
 # Made anew with the class, or of no use without the source.
 NOT_CARRIED = ("__dict__", "__weakref__", "_abc_impl", "__annotate_func__", "__annotations_cache__", "__slotnames__")
 
+_kept_classes: list[type] = []
 held_back: list[tuple[type, Any]] = []
 """Each `__init_subclass__`, until all classes are there: it has run for them already."""
 
@@ -78,27 +81,45 @@ def annotate(function: types.FunctionType, items: list[tuple[str, Any]]) -> None
 
 
 def reduce_instance(value: Any) -> Reduced | None:
-    """Its attributes and items as they are, whatever its class says about pickling. None if it has native parts."""
-    base = next(cls for cls in type(value).__mro__ if type(vars(cls).get("__new__")) is types.BuiltinFunctionType)
-    if base not in (object, dict, list) or isinstance(value, enum.Enum):
-        return None
+    """Its attributes and items as they are, rebuilt by none of its class's code. None if it has native parts."""
+    base: Any = next(cls for cls in type(value).__mro__ if type(vars(cls).get("__new__")) is types.BuiltinFunctionType)
     members = {}
     for name in ("__dict__", *copyreg._slotnames(type(value))):  # type: ignore[attr-defined]
         with contextlib.suppress(AttributeError):
             members[name] = object.__getattribute__(value, name)
-    state = members, None if base is object else base.copy(value)  # type: ignore[attr-defined]
-    return _instance, (base, type(value)), state, None, None, _fill_instance
+    if base in (str, bytes, int, float, tuple) and not isinstance(value, enum.Enum):
+        new, contents = base.__getnewargs__(value), None
+    elif base in (dict, list, set) and not isinstance(value, (collections.OrderedDict, collections.defaultdict)):
+        new, contents = (), (list(dict.items(value) if base is dict else base.__iter__(value)),)
+    elif issubclass(base, BaseException):
+        new = contents = base.__reduce__(value)[1]
+    elif base is object and not isinstance(value, enum.Enum):
+        new, contents = (), None
+    else:
+        return None
+    return _instance, (base, type(value), new), (base, contents, members), None, None, _fill_instance
 
 
-def _instance(base: Any, cls: Any) -> Any:
-    return base.__new__(cls)
+def _instance(base: Any, cls: Any, arguments: tuple[Any, ...]) -> Any:
+    return base.__new__(cls, *arguments)
 
 
-def _fill_instance(value: Any, state: tuple[dict[str, Any], Any]) -> None:
-    for name, member in state[0].items():
+def _fill_instance(value: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    base, contents, members = state
+    if contents is not None:
+        base.__init__(value, *contents)
+    for name, member in members.items():
         object.__setattr__(value, name, member)
-    if state[1] is not None:
-        type(state[1]).__init__(value, state[1])
+
+
+def relatives(cls: Any) -> list[tuple[bool, type]]:
+    """The classes that it knows only weakly: its subclasses, and (marked true) those registered with it as an ABC."""
+    registered = [each() for each in _abc._get_dump(cls)[0]] if isinstance(cls, abc.ABCMeta) else []
+    return [(False, each) for each in type.__subclasses__(cls)] + [(True, each) for each in registered]
+
+
+def keep_relatives(cls: Any, found: list[tuple[bool, type]]) -> None:
+    _kept_classes.extend(abc.ABCMeta.register(cls, each) if is_registered else each for is_registered, each in found)
 
 
 def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
@@ -133,14 +154,20 @@ def reduce_class(cls: Any) -> Reduced:
     frame = {"__qualname__": cls.__qualname__, **{name: members.pop(name) for name in early if name in members}}
     if issubclass(cls, enum.Enum):
         frame.update({name: member._value_ for name, member in cls.__members__.items()})
-        methods = {n: value for n, value in members.items() if n not in frame and not n.startswith("_")}
-        methods.update({n: members[n] for n in ("__str__", "__repr__", "__call__", "_missing_") if n in members})
-        extras = {n: {k: v for k, v in vars(m).items() if k[0] != "_"} for n, m in cls.__members__.items()}
+        methods = {n: value for n, value in members.items() if n not in frame and not _is_enums_own(n, value)}
+        extras = {n: {k: v for k, v in vars(m).items() if not k[0] == k[-1] == "_"} for n, m in cls.__members__.items()}
         return _enum, (type(cls), cls.__name__, cls.__bases__, frame), (methods, extras), None, None, _fill_enum
     made_with_it = ("member_descriptor", "getset_descriptor", "CField")
     members = {name: value for name, value in members.items() if type(value).__name__ not in made_with_it}
     meta = None if issubclass(cls, (ctypes.Structure, ctypes.Union)) else type(cls)  # Theirs has no public name.
     return _class, (meta, cls.__name__, cls.__bases__, frame), (members,), None, None, _fill_class
+
+
+def _is_enums_own(name: str, value: Any) -> bool:
+    is_method = type(value) in (types.FunctionType, classmethod, staticmethod, property)
+    return name[0] == name[-1] == "_" and (
+        not is_method or name in ("__new__", "__new_member__", "_generate_next_value_")
+    )
 
 
 def _from_types(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from types import CodeType, ModuleType
 from typing import Any, Iterator
@@ -18,6 +19,24 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 def words(code: CodeType) -> set[str]:
     return {word for each in nested(code) for word in (*each.co_names, *each.co_consts) if type(word) is str}
+
+
+def words_of_tasks(functions: list[Any], code: list[CodeType]) -> set[str]:
+    """What a pool's later tasks could mention. A function that is only ever called by its name is no task."""
+    passed_on: set[str] = set()
+    found: set[str] = set()
+    for program in (decode(each) for piece in code for each in nested(piece)):
+        for before, this, after in zip([program[-1], *program], program, [*program[1:], program[0]]):
+            # From Python 3.11 on, a function that is about to be called is loaded beside a NULL.
+            is_called = this.effect == 2 or (before if sys.version_info < (3, 13) else after).operation == "push_null"
+            if this.operation in ("load_global", "attribute") and not (is_called and this.operation == "load_global"):
+                passed_on.add(this.value)
+    pending = [each for each in functions if each.__name__ in passed_on or each.__name__ != each.__qualname__]
+    while pending:
+        new = words(pending.pop().__code__) - found
+        found |= new
+        pending += [each for each in functions if each.__name__ in new]
+    return found
 
 
 @functools.lru_cache(maxsize=None)

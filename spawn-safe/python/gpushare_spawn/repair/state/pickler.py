@@ -21,7 +21,7 @@ from ..analysis import gpu_hints
 from . import arrays, by_value, caches, code_names, ctypes_values, descriptors, gpu_transfer, libraries, sets
 from .by_value import Call, Reduced
 
-PICKLING_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 
 
 class SameDescriptor:
@@ -122,6 +122,7 @@ class Pickler(pickle.Pickler):
         if issubclass(kind, type):
             if not self.program.defines(value) and by_value.is_findable(value):
                 return NotImplemented
+            self._late.append((by_value.keep_relatives, value, by_value.relatives))
             return ctypes_values.reduce_class(value) or by_value.reduce_class(value)
         if issubclass(kind, types.ModuleType):
             return _module(value)
@@ -141,26 +142,27 @@ class Pickler(pickle.Pickler):
             self.memory.note_buffer(value)
         reduced = descriptors.reduce_file(value) or _standard(value) or ctypes_values.reduce(value)
         reduced = reduced or self.memory.reduce(value)
-        if reduced or kind in self.dispatch_table:
-            return reduced or NotImplemented
-        if not self.program.defines(value):
-            return self.known.reduce(value) or NotImplemented
-        reduced = self._past_own_hooks(value) or value.__reduce_ex__(5)
-        if isinstance(reduced, str):
-            raise TypeError(f"cannot pickle {kind.__name__!r} object")
-        return reduced
+        if not reduced and self.program.defines(kind):
+            reduced = self._instance(value)
+        elif not reduced and kind not in self.dispatch_table:
+            reduced = self.known.reduce(value)
+        return reduced or NotImplemented
 
-    def _past_own_hooks(self, value: Any) -> Reduced | None:
+    def _instance(self, value: Any) -> Reduced | None:
         """A fork has every attribute, so the program's own way of pickling is only for an object that needs it."""
-        own = [cls for cls in type(value).__mro__ if self.program.defines(cls)]
-        if not any(name in vars(cls) for cls in own for name in PICKLING_HOOKS):
-            return None
-        reduced = by_value.reduce_instance(value)
-        if reduced and (self.is_exact or (not self._is_trial and self._pickles(reduced[2]))):
+        with_hooks = [
+            cls for cls in type(value).__mro__ if cls.__module__ != "builtins" and PICKLING_HOOKS & vars(cls).keys()
+        ]
+        has_own = any(map(self.program.defines, with_hooks)) or type(value) in self.dispatch_table
+        reduced = None if with_hooks and not has_own else by_value.reduce_instance(value)
+        if reduced and (not has_own or self.is_exact or (not self._is_trial and self._pickles(reduced[2]))):
             return reduced
-        if self.is_exact:
+        if has_own and self.is_exact:
             raise TypeError(f"a {type(value).__name__!r} object has its own way of pickling")
-        return None
+        own_way = None if type(value) in self.dispatch_table else value.__reduce_ex__(5)
+        if isinstance(own_way, str):
+            raise TypeError(f"cannot pickle {type(value).__name__!r} object")
+        return own_way
 
     def _function(self, function: types.FunctionType) -> Any:
         if not self.program.defines(function) and by_value.is_findable(function):

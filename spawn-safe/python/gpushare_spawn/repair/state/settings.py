@@ -30,7 +30,8 @@ def of_the_process(carried: Callable[[str, Any], Any]) -> Iterator[Any]:
     for number in signal.Signals:
         handler = signal.getsignal(number)
         is_asyncios = origin.package_of(getattr(getattr(handler, "func", handler), "__module__", None)) == "asyncio"
-        if callable(handler) and handler is not signal.default_int_handler and not is_asyncios:
+        is_set_by_python = number in (signal.SIGINT, signal.SIGPIPE) and handler is not None
+        if (callable(handler) or is_set_by_python) and not is_asyncios:
             yield Call(signal.signal, number, carried(f"the handler of {number.name}", handler))
     if ctypes_driver.in_use:
         yield Call(assign, ctypes_driver.__name__, "start_pending", True)
@@ -40,6 +41,7 @@ def of_the_process(carried: Callable[[str, Any], Any]) -> Iterator[Any]:
 
 def _logging(logging: Any, carried: Callable[[str, Any], Any]) -> Iterator[Call]:
     yield _call("logging.disable", logging.root.manager.disable)
+    yield from (_call("logging.addLevelName", *each) for each in logging._levelToName.items())
     for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
         if isinstance(logger, logging.Logger):
             members = {"propagate": logger.propagate, "disabled": logger.disabled}

@@ -18,7 +18,7 @@ import types
 from typing import Any, BinaryIO, Callable, Iterator
 
 from ... import origin, report
-from .. import journal
+from .. import replay
 from ..analysis.interpreter import SCALARS
 from . import arrays, by_value, code_names, descriptors, gpu_transfer, libraries, settings
 from .by_value import Call
@@ -44,7 +44,7 @@ class LeftBehind:
 
     def __getattribute__(self, *_: Any, **__: Any) -> Any:
         message = object.__getattribute__(self, "message")
-        journal.give_up_replay("gpushare " + message.rpartition(". ")[0])
+        replay.give_up("gpushare " + message.rpartition(". ")[0])
         report.say_once(message)
         raise RuntimeError(f"gpushare {message}")
 
@@ -60,10 +60,13 @@ def take(work: Any, launch: Any, needed: set[tuple[int, str]], is_guess: bool, s
     modules = {name: m for name, m in list(sys.modules.items()) if program.has_module(m) and not origin.is_lazy(m)}
     first_names = {id(module): name for name, module in reversed(list(modules.items()))}
     namespaces = {name: vars(modules[name]) for name in reversed(list(first_names.values()))}
-    functions = [(f.__code__, f.__globals__) for each in namespaces.values() for f in _functions(each, program)]
+    definitions = [function for each in namespaces.values() for function in _functions(each, program)]
+    functions = [(function.__code__, function.__globals__) for function in definitions]
     frames = [(code, each) for code, each in launch.running if program.has_file(each.get("__name__"), code.co_filename)]
     mentioned = {word for code, _ in functions for word in code_names.words(code)}
     code = functions + frames + [(code_names.top_level(modules[name]), each) for name, each in namespaces.items()]
+    may_get_tasks = is_guess and launch.is_pool_worker
+    for_later_tasks = code_names.words_of_tasks(definitions, [piece for piece, _ in code]) if may_get_tasks else set()
     patches = dict(libraries.patches(code, program))
     new_pickler = functools.partial(Pickler, program, libraries.Globals(program, set(patches)), is_guess)
     left_behind: list[str] = []
@@ -93,7 +96,7 @@ def take(work: Any, launch: Any, needed: set[tuple[int, str]], is_guess: bool, s
     for module, name, value in sorted(_globals(namespaces), key=lambda each: _rank(each[2])):
         label = f"the global {name}" if module == "__main__" else f"the global {module}.{name}"
         is_mentioned = name in mentioned or "globals" in mentioned
-        if (id(namespaces[module]), name) in needed or (is_guess and launch.is_pool_worker and is_mentioned):
+        if (id(namespaces[module]), name) in needed or name in for_later_tasks:
             required[label] = value
         elif type(value) not in SCALARS or sys.getsizeof(value) > LIMIT_OF_AN_EXTRA:
             is_wanted = _rank(value) < 2 or is_mentioned or name.isupper()
