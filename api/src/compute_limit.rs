@@ -1,8 +1,9 @@
 //! Which compute limits are safe on which GPU.
 //!
-//! A limit changes the number of streaming multiprocessors (SMs) that CUDA reports to a process. On Hopper, cuBLAS
-//! leaves part of a matrix product unwritten for most of those numbers, with no error. [`TESTED`] lists the numbers
-//! that gave right answers. Admission, placement and the device plugin all choose their limits from it.
+//! A compute limit (the manual's *compute cap*) is the percentage of a GPU's streaming multiprocessors (SMs) that one
+//! process may use. It changes the number of SMs that CUDA reports to the process. On Hopper, cuBLAS leaves part of a
+//! matrix product unwritten for most of those numbers, with no error. [`TESTED`] lists the numbers that gave right
+//! answers. Admission, placement and the device plugin all choose their limits from it.
 
 use std::ops::RangeInclusive;
 

@@ -1,5 +1,9 @@
 //! The types and names that every part of gpushare agrees on. Nothing here does I/O.
 //!
+//! A *share* is a `GpuShare`: it says how much of one GPU each pod gets that names it in the label
+//! `gpushare.dev/share`. *Admission* is the webhook that patches such a pod, and *placement* is the scheduler extender
+//! that chooses its GPU.
+//!
 //! - [`share`] and [`share_status`]: the `GpuShare` that users write, and what the operator reports of it.
 //! - [`node`]: the `GpuNode` that each device plugin writes.
 //! - [`pod`]: what a pod requests. [`record`] and [`plan`]: what admission and placement write into its annotations.

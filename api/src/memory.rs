@@ -1,4 +1,4 @@
-//! The amounts of GPU memory that follow from a share's size.
+//! Turns a share's size into a container's memory limit, and into what is left of that after one CUDA context.
 
 /// What one CUDA context takes out of a share with no compute cap: 516 MiB on an H200, 640 once PyTorch has loaded
 /// its kernels.

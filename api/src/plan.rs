@@ -1,4 +1,5 @@
-//! The GPUs that placement chose for a pod. Placement writes them at bind, and the device plugin allocates by them.
+//! A pod's *plan*: the GPUs that the scheduler extender chose for it. The extender writes them into the annotation
+//! `gpushare.dev/planned-gpu` as it binds the pod, and the device plugin allocates from those GPUs.
 
 use std::fmt;
 

@@ -1,4 +1,5 @@
-//! The record of a pod's admission. A pod belongs to the share that its record names, whatever its label says later.
+//! A pod's *record*: the copy of its share's name and spec that the webhook writes into the annotation
+//! `gpushare.dev/admitted`. A pod belongs to the share that its record names, whatever its label says later.
 
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};

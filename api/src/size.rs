@@ -109,7 +109,7 @@ impl JsonSchema for Size {
         "Size".into()
     }
 
-    /// Integers pass the type check only so that a bare `8` reaches the rule, whose message gives the cure.
+    /// Integers pass the type check only so that a bare `8` reaches the rule, whose message gives the fix.
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         let units = UNITS.map(|(name, _)| name).join("|");
         let rule = format!(

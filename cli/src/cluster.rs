@@ -1,5 +1,5 @@
-//! Connects to the API server as kubectl would, and lists objects. A kind that the user may not list is an answer, not
-//! an error.
+//! Connects to the API server as kubectl would, and lists objects. If the user may not list a kind, the caller is told
+//! so and can carry on without it.
 
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 

@@ -1,4 +1,4 @@
-//! `kubectl gpushare`. In come a command line (`arguments`) and whatever its user may read from the API server
+//! `kubectl gpushare`. It parses the command line (`arguments`), and reads what its user may from the API server
 //! (`cluster`). `top` and `doctor` turn that into a report with pure functions, and `terminal` prints it. It changes
 //! nothing in the cluster.
 

@@ -1,3 +1,5 @@
+//! The program `kubectl-gpushare`, which kubectl runs as `kubectl gpushare`.
+
 use std::process::ExitCode;
 
 #[tokio::main(flavor = "current_thread")]

@@ -1,9 +1,11 @@
-//! The device plugin. It connects Kubernetes to `gpushare_node`, which runs the GPUs themselves.
+//! The device plugin. It connects Kubernetes to `gpushare_node`, which has a *monitor* for each GPU: a task that checks
+//! the GPU's health, enforces memory limits and recovers from faults.
 //!
 //! [`run`] starts a set of tasks that share one `state`. These write to it:
 //!
 //! - `watch` follows the node and its pods, and asks `pod_resources` which container has which GPU.
-//! - `gpus` starts a monitor for each GPU, whose `frontend` stores its status. `cgroup` tells it whose a process is.
+//! - `gpus` starts a monitor for each GPU, and `frontend` stores each monitor's status. `cgroup` tells a monitor which
+//!   container a process is in.
 //!
 //! These read from it:
 //!

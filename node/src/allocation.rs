@@ -1,4 +1,5 @@
-//! What a front end tells this crate: which containers have a GPU or a share of one, and whose a process is.
+//! What a front end tells this crate: which containers have a GPU or a share of one, and which container each process
+//! is in.
 //!
 //! A *workload* is a group of containers that is created and deleted together. In Kubernetes it is a pod.
 

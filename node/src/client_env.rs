@@ -1,4 +1,7 @@
 //! The environment with which a process joins a GPU's MPS daemon, within the limits of its share.
+//!
+//! The program needs no change: CUDA reads these variables when it starts, and connects to the daemon's socket in
+//! `CUDA_MPS_PIPE_DIRECTORY`.
 
 use gpushare_api::{
     compute_limit::NO_LIMIT,

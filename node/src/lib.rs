@@ -6,7 +6,8 @@
 //! In the order in which a front end uses them:
 //!
 //! 1. [`driver`] finds the NVIDIA driver, and [`nvml`] reads each [`gpu`].
-//! 2. [`monitor`] runs one task for each GPU. It enforces the memory cap, recovers from faults and tracks health.
+//! 2. [`monitor`] runs one task for each GPU. It enforces each container's memory limit, recovers from faults and
+//!    tracks health.
 //! 3. The [`keeper`] is a separate process, which runs the MPS daemons that the monitors ask for.
 //! 4. [`client_env`] and [`spawn_safe`] give a process its limits and files, from the [`state_dir`].
 //! 5. [`monitor::StartGate`] delays a container's start until its GPU is healthy and has room.

@@ -1,4 +1,5 @@
-//! Puts the preload library and the Python package where containers can mount them.
+//! Copies the preload library and the Python package of `spawn-safe/` to where containers can mount them. They let
+//! forked Python processes use CUDA, and size inference engines to the share.
 
 use std::{
     fs::{self, File},

@@ -3,8 +3,9 @@
 //!
 //! In the order that a pod meets them:
 //!
-//! 1. [`serve`] runs the [`webhook`], where [`admission`] turns the pod's label into a GPU request and a sidecar.
-//! 2. [`placement`] runs beside a second kube-scheduler, chooses the pod's GPU and binds it.
+//! 1. [`serve`] runs the [`webhook`], where [`admission`] turns the pod's label `gpushare.dev/share` into a GPU request
+//!    and a sidecar.
+//! 2. [`placement`] is the extender of a second kube-scheduler. It chooses the pod's GPU and binds it.
 //! 3. [`serve`] also runs the [`controllers`], on the replica that wins the `leader_election`. They write each
 //!    GpuShare's status and look after the GPU nodes.
 //!

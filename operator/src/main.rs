@@ -1,3 +1,5 @@
+//! The program `gpushare-operator`, with the subcommands `serve`, `placement` and `clean-up`.
+
 use clap::Parser;
 use gpushare_operator::{clean_up, placement, serve};
 

@@ -1,4 +1,4 @@
-//! What a server asks of the operating system: a port, and word of when to stop.
+//! Opens a server's listening port, and waits for SIGTERM or SIGINT.
 
 use anyhow::Context;
 use gpushare_api::net::all_interfaces;

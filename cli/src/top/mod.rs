@@ -1,4 +1,4 @@
-//! `kubectl gpushare top`. In come GpuNodes, or GpuShares if the user may not list those, and pods. [`report`] turns
+//! `kubectl gpushare top`. It reads pods and GpuNodes, or GpuShares if the user may not list GpuNodes. [`report`] turns
 //! them into rows, and [`draw`] into bars and tables.
 
 mod draw;

@@ -1,7 +1,8 @@
 //! Chooses the GPU for a container, from the devices that the kubelet has free and the plans on the node's pods.
 //!
-//! The kubelet's request does not say which pod it is for, only how many devices it wants. The scheduler binds pods so
-//! that this number is enough to find the planned GPU.
+//! The kubelet's request does not say which pod it is for, only how many devices it wants. That number is enough to
+//! find the planned GPU, because the scheduler extender delays a pod's binding while the node has an unallocated
+//! container of the same size that is planned for another GPU.
 
 use std::collections::BTreeMap;
 

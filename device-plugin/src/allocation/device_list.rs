@@ -1,4 +1,8 @@
 //! The plugin's three resources, and the devices that it lists for each.
+//!
+//! - `gpushare.dev/memory-gib` has one device for each GiB that a GPU can share.
+//! - `gpushare.dev/gpu`, which the chart can rename, has one device for each GPU.
+//! - `gpushare.dev/sidecar` stands for no hardware. Requesting it mounts the plugin's socket into a sidecar.
 
 use gpushare_api::{
     names::{MEMORY_RESOURCE, SIDECAR_RESOURCE},

@@ -1,3 +1,5 @@
+//! The program `gpushare-plugin`. `run` is the device plugin, and `check` is its child process for a health check.
+
 use std::process::ExitCode;
 
 use clap::Parser;

@@ -1,4 +1,5 @@
-//! Watches the Node for its mode label, and looks for signs that another device plugin hands out its GPUs.
+//! Watches the Node for its label `gpushare.dev/mode`, which allows only shares or only whole GPUs, and looks for signs
+//! that another device plugin hands out its GPUs.
 
 use std::{fs, os::unix::net::UnixStream, path::Path, sync::Arc, time::Duration};
 

@@ -1,3 +1,5 @@
+//! The program `gpushare-keeper`, which runs a node's MPS daemons.
+
 use clap::Parser;
 use gpushare_node::{driver::DriverSearch, keeper, state_dir::StateDir};
 

@@ -1,6 +1,6 @@
 //! Finds GPU memory that outlives its process because forked children still have the process's descriptors open.
 //!
-//! NVML lists such memory under the dead PID. This module remembers whose that PID was.
+//! NVML lists such memory under the dead PID. This module remembers which container that PID was in.
 
 use std::{
     collections::BTreeMap,

@@ -1,5 +1,6 @@
-//! Patches the pod's own containers. Those with a share get the GPU resource, their variables, a `/dev/shm` and
-//! `/etc/ld.so.preload`. The others are denied all GPUs.
+//! Patches the pod's own containers. Those with a share get the GPU resource, their variables, a `/dev/shm` and an
+//! `/etc/ld.so.preload` that loads the library of `spawn-safe/`. Those with neither a share nor a whole GPU get
+//! `NVIDIA_VISIBLE_DEVICES=void`, so that the NVIDIA runtime gives them no GPU.
 
 use std::{collections::HashSet, path::Path};
 

@@ -1,9 +1,9 @@
-//! Admission, as a pure function. In comes a new pod with its share; out comes a JSON patch, or a [`Refusal`] that
-//! names the cause and the cure.
+//! Admission, as a pure function. It takes a new pod and the GpuShare that its label `gpushare.dev/share` names. It
+//! returns a JSON patch, or a [`Refusal`] that gives the cause and the fix.
 //!
 //! `gpu_containers` chooses the containers that get the GPU. `containers` gives those their resource, `variables`,
 //! `compute_limit` and mounts. `sidecar` adds the sidecar, and [`admit`] itself records the share in an annotation and
-//! sends the pod to gpushare's scheduler. [`deletion`] is about other objects than pods.
+//! sends the pod to gpushare's scheduler. [`deletion`] reviews the deletion of a share, and an uninstall.
 //!
 //! Each step adds only what is missing, and relies on no marker of an earlier run. So a second run adds nothing, and a
 //! pod that another webhook has changed, or that was copied from an admitted one, needs no special case.

@@ -1,5 +1,6 @@
 //! Adds gpushare's sidecar, which holds the pod's containers back until the GPU is healthy, and turns the pod unready
-//! when it is not.
+//! when it is not. The device plugin's `PreStartContainer` also waits for a healthy GPU, but the kubelet skips that
+//! call just after its own restart.
 
 use gpushare_api::{
     names::{SIDECAR_CONTAINER, SIDECAR_RESOURCE, VISIBLE_DEVICES_ENV},

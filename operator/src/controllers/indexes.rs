@@ -1,5 +1,5 @@
-//! The watches behind both controllers. In come pods, GpuShares, GpuNodes, Nodes and the keeper's revisions; out go
-//! updates to the two indexes. Every replica runs them, so a new leader has nothing to list.
+//! The watches behind both controllers. They update the two indexes from pods, GpuShares, GpuNodes, Nodes and the
+//! ControllerRevisions of the keeper's DaemonSet. Every replica runs them, so a new leader has nothing to list.
 
 use std::{
     pin::pin,

@@ -1,8 +1,8 @@
 //! The operator's two controllers. Every replica keeps the [`Indexes`] up to date, and only the leader reconciles.
 //!
 //! - [`share`] writes each GpuShare's status from its pods and the GpuNodes.
-//! - [`node`] keeps the MPS keeper on each GPU node while pods need it, replaces an outdated one, and deletes pods that
-//!   a kubelet rejected.
+//! - [`node`] keeps the *keeper*, the pod that runs the MPS daemons, on each GPU node while pods need it, replaces an
+//!   outdated one, and deletes pods that a kubelet rejected.
 //!
 //! Each has an index that holds the few fields that it needs, a pure function that decides, and a reconciler that
 //! writes. `runner` connects an index and its reconciler to a kube-rs `Controller`.

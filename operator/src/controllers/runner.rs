@@ -1,5 +1,5 @@
-//! Runs a kube-rs `Controller` over an [`Index`]. In come the keys that the index marks dirty; out go calls of a
-//! reconcile function, queued, never two at once for one key, and retried with back-off.
+//! Runs a kube-rs `Controller` over an [`Index`]. It calls a reconcile function for each key that the index marks
+//! dirty. The calls are queued, never run two at once for one key, and are retried with back-off.
 //!
 //! A `Controller` normally watches and stores whole objects. Ours watch every pod of the cluster, which would take too
 //! much memory, so its store holds only names and the reconcilers read the index.

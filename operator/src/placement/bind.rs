@@ -1,8 +1,9 @@
-//! The extender's *bind*. In comes a pod and the node that the scheduler chose; out goes the pod's Binding.
+//! The extender's *bind*. It takes a pod and the node that the scheduler chose, and writes the pod's Binding.
 //!
-//! A bind reserves GPUs in the cache, waits until the node may take the pod ([`super::node_info::NodeInfo::may_bind`]),
-//! announces itself in the bind Lease, checks that the node still takes pods, and writes the Binding. If the pod or
-//! the Lease has changed meanwhile, it starts again from the reservation.
+//! A bind reserves GPUs in the cache, and waits until the device plugin could tell this pod from the node's other new
+//! pods ([`super::node_info::NodeInfo::may_bind`]). It then records the pod in the bind Lease, checks that the node's
+//! GpuNode is still ready, and writes the Binding. If the pod or the Lease has changed meanwhile, it starts again from
+//! the reservation.
 
 use std::{fmt, pin::pin, sync::Arc, time::Duration};
 

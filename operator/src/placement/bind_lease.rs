@@ -2,8 +2,8 @@
 //!
 //! Before each Binding, a process writes the pod's name and resource version into one Lease, on condition that the
 //! Lease is unchanged since its own last write. If that succeeds, no other process has bound a pod since, so its cache
-//! is complete. If it fails, the process takes over: it touches the pod that the Lease names, so that the other
-//! process's Binding fails if it is still in flight, and then waits for its own watch to catch up.
+//! is complete. If it fails, the process takes over: it changes an annotation of the pod that the Lease names, so that
+//! the other process's Binding fails if it is still in flight, and then waits for its own watch to catch up.
 //!
 //! No clock is involved. A process may stop or stall at any point, and the next one need not wait for it.
 

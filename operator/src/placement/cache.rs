@@ -1,5 +1,4 @@
-//! Placement's cache. In come five watches; out comes a [`CacheState`] behind a lock, and a way to wait for it to
-//! change.
+//! Placement's cache. Its watches update a [`CacheState`] behind a lock, and callers can wait for that to change.
 
 use std::{
     pin::pin,

@@ -1,7 +1,7 @@
 //! What is allocated on every GPU of the cluster.
 //!
-//! In come pods, Nodes, GpuNodes and Namespaces, one change at a time, and the reservations of the binds that are under
-//! way. Out comes whether, and on which GPUs, a pod fits on a node.
+//! It takes pods, Nodes, GpuNodes and Namespaces, one change at a time, and the reservations of the binds that are
+//! under way. It answers whether, and on which GPUs, a pod fits on a node.
 
 use std::{
     borrow::Cow,

@@ -1,4 +1,4 @@
-//! Why a pod does not fit on a node, and the message that names the cause and the cure.
+//! Why a pod does not fit on a node, and the message that gives the cause and the fix.
 
 use gpushare_api::names::{ENABLED_LABEL, MAX_ISOLATED_GPUS_LABEL, MODE_LABEL};
 

@@ -1,7 +1,8 @@
-//! `gpushare-operator placement`: an extender that tells a stock kube-scheduler about single GPUs.
+//! `gpushare-operator placement`: an extender that chooses each pod's GPU for an unmodified kube-scheduler, which knows
+//! only a node's total.
 //!
-//! In come the scheduler's HTTP requests, and watches on pods, Nodes, GpuNodes, Namespaces and disruption budgets. Out
-//! go the answers, and a Binding that gives each pod its node and its GPUs. In the order that a pod meets them:
+//! It watches pods, Nodes, GpuNodes, Namespaces and disruption budgets, answers the scheduler's HTTP requests, and
+//! writes the Binding that gives each pod its node and its GPUs. The modules, in the order that a pod meets them:
 //!
 //! 1. [`cache`] feeds the watches into the [`cluster`] state: a [`pod_info`] for each GPU pod, with its [`request`],
 //!    and a [`node_info`] for each node.

@@ -1,4 +1,4 @@
-//! One node's GPUs. In comes a pod's request; out come the GPUs that it would get, or why there are none.
+//! One node's GPUs. Takes a pod's request, and returns the GPUs that it would get, or why there are none.
 
 use std::{collections::BTreeMap, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! One node in the cluster state. In come its Node, its GpuNode and its pods; out comes its [`NodeCapacity`].
+//! One node in the cluster state. Works out its [`NodeCapacity`] from its Node, its GpuNode and its pods.
 
 use std::{
     collections::{BTreeMap, HashMap},

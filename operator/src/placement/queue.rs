@@ -1,7 +1,8 @@
 //! The pending pods for which *filter* found no node.
 //!
-//! The scheduler does not watch GpuNodes, so it would not retry these pods for minutes. In come the refused pods and
-//! the cluster state; out come [`Step`]s: which pods the scheduler should retry now, and which pods to evict for one.
+//! The scheduler does not watch GpuNodes, so it would not retry these pods for minutes. The queue checks them against
+//! the cluster state, and returns [`Step`]s: which pods the scheduler should retry now, and which pods to evict for
+//! one.
 
 use std::{
     cmp::Reverse,

@@ -1,4 +1,4 @@
-//! The HTTPS side of admission. In come the API server's AdmissionReviews; out go patches, warnings and refusals.
+//! The HTTPS side of admission. It answers the API server's AdmissionReviews with patches, warnings and refusals.
 //!
 //! `server` accepts TLS connections, and `routes` answers each review by calling [`crate::admission`] with the share
 //! and LimitRanges from `namespace_cache`. `rotation` renews the serving `certificate`, and publishes its CA in the

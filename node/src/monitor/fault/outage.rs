@@ -1,7 +1,8 @@
 //! The state machine that finds containers whose processes started CUDA while MPS was down.
 //!
 //! Such a process runs outside MPS, with no limits and no error, for as long as it lives. Its container is killed, so
-//! that it restarts under MPS. A container that was outside MPS before the outage chose that, and is only reported.
+//! that it restarts under MPS. A container that was outside MPS before the outage chose that, and is only reported. The
+//! other containers are *exposed*: the outage may have left one of their processes outside MPS.
 //!
 //! | State | Input | Next state | Containers to kill |
 //! |---|---|---|---|

@@ -1,4 +1,4 @@
-//! Decides what one node needs. In come its [`NodeFacts`]; out come [`NodeAction`]s.
+//! Decides which [`NodeAction`]s one node needs, from its [`NodeFacts`].
 //!
 //! Stopping a keeper breaks every MPS client on its node, so wherever the facts leave doubt the keeper stays.
 

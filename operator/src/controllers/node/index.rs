@@ -1,5 +1,5 @@
-//! The node controller's index. In come changes to pods, Nodes, GpuNodes and the keeper's revisions; out come the nodes
-//! that are dirty, and the actions that each one needs.
+//! The node controller's index. It takes changes to pods, Nodes, GpuNodes and the keeper's ControllerRevisions. It
+//! returns the nodes that need a reconcile, and the actions for each.
 
 use std::collections::{HashMap, HashSet};
 

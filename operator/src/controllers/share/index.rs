@@ -1,5 +1,5 @@
-//! The share controller's index. In come changes to pods, GpuShares and GpuNodes; out come the shares that are dirty,
-//! and each one's next status.
+//! The share controller's index. It takes changes to pods, GpuShares and GpuNodes. It returns the shares that need a
+//! reconcile, and each one's next status.
 //!
 //! A share's pods are kept in three sorted sets. A change to a pod moves one name, and a status reads only the first
 //! few of each set, so neither costs more in a share with thousands of pods.

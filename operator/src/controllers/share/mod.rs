@@ -1,4 +1,4 @@
-//! The GpuShare controller. In come GpuShares, their pods and the GpuNodes; out goes each share's status.
+//! The GpuShare controller. It writes each share's status, from the share, its pods and the GpuNodes.
 //!
 //! `index` groups what `pod` and `gpus` keep of those objects by share, `status` builds one share's status from that,
 //! and `reconciler` writes it if it has changed. `metrics` reports the same counts to Prometheus.

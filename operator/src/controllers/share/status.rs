@@ -1,4 +1,4 @@
-//! Builds one share's status. In comes a [`StatusInput`]; out comes the whole status, with its `Ready` condition.
+//! Builds one share's whole status, with its `Ready` condition, from a [`StatusInput`].
 
 use gpushare_api::{
     GpuShareSpec,
