@@ -174,6 +174,8 @@ class Analysis(Reachability):
         if name == "ctypes.CDLL" and gpu_hints.names_a_gpu(first):
             self.note(Need.POSSIBLE, first)
             return Unknown(first.rpartition("/")[2].partition(".")[0])
+        if name == "ctypes.CDLL":
+            return Unknown("a native library")
         if name == "torch.device":
             return first
         if function is getattr and len(arguments) == 2 and type(arguments[1]) is str:
