@@ -252,6 +252,21 @@ def test_values_and_files_fit_the_descriptor_limit_as_without_us(forking):
     assert forking.output(program) == forking.output(program, mode=None)
 
 
+def test_the_analysis_keeps_none_of_the_programs_objects_alive(forking):
+    program = """
+        import gc, weakref
+        class Data:
+            def use(self, other): return gpu() if os.getppid() == 0 else [self, other]
+        gc.disable()
+        data = gpu(Data())
+        reference, child = weakref.ref(data), mp.Process(target=data.use, args=[data])
+        child.start(), child.join()
+        del data
+        print(reference())
+    """
+    assert forking.output(program) == "None"
+
+
 def test_the_memory_of_locks_is_given_back(forking):
     program = """
         for _ in range(10_000): mp.Lock()

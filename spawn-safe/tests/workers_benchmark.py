@@ -13,7 +13,7 @@ import tempfile
 
 from sandbox import PRELUDE
 
-ROUNDS = 7
+ROUNDS = int(os.environ.get("GPUSHARE_ROUNDS", 7))
 TARGET = 1.1
 WORK = """
 import time, zlib

@@ -28,6 +28,7 @@ REASONS = {
 
 _unannounced: dict[str, Any] = {}
 """For each place in the program that starts children, a semaphore that the first to be restarted takes."""
+_first_worker: tuple[Any, Analysis] | None = None
 _child: Child | None = None
 
 
@@ -52,7 +53,7 @@ class Launch:
         self.program, self.is_pool_worker = origin.Program(), loop_of(process) in pools.LOOPS
         self.adopt([type(process), *([process._args[1]] if loop_of(process) == LOADER_LOOP else [])])
         self.adopt([getattr(process, "_target", None)])
-        self.analysis = analyse(functools.partial(_work_of, process), self.program)
+        self.analysis = _analysis_of(process, self.program)
         self.may_guess = MODE != "strict"
         """False too once the child's state has proved unfit for a guess."""
         self.place, self.unannounced, self.transfer = "", None, None
@@ -87,6 +88,17 @@ class Launch:
         if self.transfer is not None:
             # The child should get the values that the data has now, and the parent may be about to exit.
             self.transfer.serve(wait=self.restarts_at_once(self.analysis))
+
+
+def _analysis_of(process: Any, program: origin.Program) -> Analysis:
+    """A `DataLoader` starts all its workers on the same work, one right after the other."""
+    global _first_worker
+    work = (id(process._args[1]), id(process._args[3])) if loop_of(process) == LOADER_LOOP else None
+    if work and _first_worker and _first_worker[0] == work and process._args[10] > 0:
+        return _first_worker[1]
+    analysis = analyse(functools.partial(_work_of, process), program)
+    _first_worker = (work, analysis) if work and not analysis.gpu_data else None
+    return analysis
 
 
 def _work_of(process: Any, analysis: Analysis) -> None:

@@ -45,7 +45,7 @@ def _unexplained_bytes() -> int:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in EVENTS and _watch is not None:
+    if event in EVENTS and _watch is not None and journal.is_recording():
         with report.harmless("noting an effect"):
             if _only_reads(event, arguments):
                 _watch.note_read(arguments[0])
@@ -120,14 +120,16 @@ class Watch:
         for owner, names, what in hooked:
             for name in names:
                 self._patches.wrap(owner, name, functools.partial(self._announced, what))
-        # These write only what the process makes for itself: bytecode, a socket, a new semaphore, a batch's memory.
-        private = [(SourceFileLoader, "set_data")]
+        # These write only for the process itself: bytecode, a socket, a new semaphore, a batch's memory, NVML's start.
+        private: list[tuple[Any, str]] = [(SourceFileLoader, "set_data")]
         private += [(cls, "_start") for cls in journal.classes("resource_sharer._ResourceSharer")]
         private += [(cls, "__init__") for cls in journal.classes("synchronize.SemLock")]
-        private += [
-            (cls, "_new_shared") for cls in filter(None, [getattr(origin.loaded("torch"), "TypedStorage", None)])
-        ]
-        for owner, name in private:
+        if origin.loaded("torch.cuda"):
+            private += [
+                (sys.modules["torch"].TypedStorage, "_new_shared"),
+                (sys.modules["torch.cuda"], "_device_count_nvml"),
+            ]
+        for owner, name in (each for each in private if hasattr(*each)):
             self._patches.wrap(owner, name, self._excused)
         self._patches.wrap(SourceFileLoader, "exec_module", self._importing)
         self._patches.wrap(socket, "socketpair", self._pairing)
@@ -176,8 +178,7 @@ class Watch:
     def note_read(self, path: Any) -> None:
         is_import = sys._getframe(2).f_code.co_filename.startswith("<frozen importlib")
         if (
-            journal.is_recording()
-            and not isinstance(path, int)
+            not isinstance(path, int)
             and not is_import
             and not os.fsdecode(path or ".").startswith(("/proc/", "/sys/", "/dev/null"))
         ):

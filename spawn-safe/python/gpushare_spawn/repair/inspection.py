@@ -30,9 +30,13 @@ def descriptors() -> dict[int, tuple[str, bool]]:
 
 
 def bytes_written() -> int | None:
-    with contextlib.suppress(OSError), open("/proc/thread-self/io", "rb") as counters:
-        return int(counters.read().split()[3])
-    return None
+    try:
+        counters = os.open("/proc/thread-self/io", os.O_RDONLY)
+    except OSError:
+        return None
+    text = os.pread(counters, 100, 0)
+    os.close(counters)
+    return int(text.split()[3])
 
 
 def is_of_a_queue(definition: Any) -> bool:

@@ -30,6 +30,8 @@ LOOPS = {
 GPU_DATA = ("torch.multiprocessing.reductions.rebuild_cuda_tensor", "cupy._core", "jax._src.array")
 TASK_NUMBERS = 22
 """The first bytes of a task's pickle, which hold its length and its numbers."""
+EXECUTOR_FUNCTION = b"\x02fn"
+"""In an executor's task, the numbers end here."""
 MOST_CALLS = 64
 LOOKS_AFTER_EFFECTS = 16
 """So many times, a task with no checkpoint gets one whatever it costs."""
@@ -63,6 +65,8 @@ class Worker:
         """The part of the last task's pickle that named its classes and functions: a `map` repeats it."""
         self.analysis: Analysis | None = None
         """That of the last task's kind."""
+        self.has_effects = False
+        self.is_executor = hasattr(self.queue, "_sem")
         self.uses_dill = child.package.__name__ == "multiprocess"
         base = sys.modules["dill" if self.uses_dill else "pickle"].Unpickler
         self.unpickler = type("Unpickler", (base,), {"find_class": lambda *arguments: self._find(base, *arguments)})
@@ -86,7 +90,8 @@ class Worker:
         elif checkpoint:
             checkpoint.need = Need.NONE
         data = self.unpickling = receive(self.queue)
-        globals_named = data[TASK_NUMBERS : data.rfind(pickle.STACK_GLOBAL)], b"cud" in data
+        start = data.find(EXECUTOR_FUNCTION, 0, 128) if self.is_executor else TASK_NUMBERS
+        globals_named = data[max(start, 0) : data.rfind(pickle.STACK_GLOBAL)], b"cud" in data
         if globals_named == self.globals_named:
             task = pickle.loads(data)
         else:
@@ -95,7 +100,16 @@ class Worker:
             self.globals_named = None if self.uses_dill or len(data) > 4096 else globals_named
             self.analysis = self.kinds.get(tuple(self.names))
         self.unpickling = None
-        if task is not None and (self.child.checkpoint or self.analysis is None or self.analysis.need):
+        checkpoint, analysis = self.child.checkpoint, self.analysis
+        if (
+            checkpoint
+            and checkpoint.analysis is analysis
+            and not checkpoint.obstacle
+            and not self.has_effects
+            and time.monotonic() < self.next_look
+        ):
+            checkpoint.go_on_with(checkpoint.analysis)
+        elif task is not None and (checkpoint or analysis is None or analysis.need):
             try:
                 self._consider(task)
             except Exception as error:
@@ -114,7 +128,7 @@ class Worker:
         has_time = is_new or began > self.next_look
         is_covered = checkpoint is not None and not checkpoint.obstacle
         has_time = has_time or (self.looks < LOOKS_AFTER_EFFECTS and not is_covered and analysis.need is Need.POSSIBLE)
-        has_effects = child.has_had_effect or analysis.any_effect or analysis.effect_first
+        has_effects = self.has_effects = bool(child.has_had_effect or analysis.any_effect or analysis.effect_first)
         if analysis.need and (has_time or (has_effects and analysis.need is Need.POSSIBLE)):
             analysis = analyse(functools.partial(_work, task), child.launch.program)
             if not has_time and not is_covered:  # An earlier task's effect comes before this one's need.

@@ -65,6 +65,8 @@ class Analysis(Reachability):
         if self.uses > uses or self.effect:  # What has escaped may run at any time.
             self.effect_first, self.last_use = max(self.effect_first, self.any_effect), None
         self.need = Need.CERTAIN if is_certain else max(self.need, Need.HIDDEN if self.escaped else Need.NONE)
+        for holder in (self._results, self.escaped, self._seen, self._objects):
+            holder.clear()  # The program's objects are not ours to keep alive.
 
     @contextlib.contextmanager
     def _hidden_on_error(self) -> Iterator[None]:

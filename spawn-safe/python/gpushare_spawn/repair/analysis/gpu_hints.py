@@ -123,6 +123,8 @@ def in_call(name: str, arguments: list[Any], keywords: dict[str, Any]) -> Need:
     if FAILS_IN_A_FORK.match(name) or (in_torch and moves) or (name.startswith("libcuda.") and in_name(name)):
         return Need.CERTAIN
     by_index = type(keywords.get("device")) is int and keywords["device"] >= 0 and takes_device(name, [])
+    if CHOOSES_THE_GPU.match(name) and (by_index or names_a_gpu(keywords.get("device"))):
+        return Need.CERTAIN
     return Need.POSSIBLE if by_index else in_name(name)
 
 

@@ -40,10 +40,10 @@ def _mark(value: Any) -> tuple[Any, ...]:
 
 
 class Transfer:
-    """Made before the fork, and used on both sides of it. The parent keeps `held` alive for as long as the child is."""
+    """Used on both sides of a fork. The parent keeps `held` alive until the child asks for it or exits."""
 
     def __init__(self, held: list[Any]) -> None:
-        (self.parent_end, self._child_end), self._held = socket.socketpair(), held
+        (self.parent_end, self._child_end), self._held = socket.socketpair(), list(held)
         self.fd = self._child_end.fileno()
 
     def serve(self, wait: bool) -> None:
@@ -59,6 +59,7 @@ class Transfer:
             with self.parent_end, self.parent_end.makefile("rb") as requests, tensors.shared_until_exit():
                 while True:
                     self.parent_end.sendall(pickle.dumps(_pickled(pickle.load(requests))))
+                    self._held.clear()
                     answered.set()
         except (EOFError, OSError):
             return
