@@ -35,7 +35,7 @@ fn pod_name(text: &str) -> Result<String, &'static str> {
 }
 
 #[derive(Serialize)]
-struct Diagnosis {
+struct DoctorReport {
     healthy: bool,
     findings: Vec<Finding>,
 }
@@ -47,7 +47,8 @@ pub async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -
         "your rights allow no check in the namespace {}: pass -n with one that you may view",
         cluster.namespace()
     );
-    let diagnosis = Diagnosis { healthy: findings.iter().all(|finding| finding.status != Outcome::Failed), findings };
+    let diagnosis =
+        DoctorReport { healthy: findings.iter().all(|finding| finding.status != Outcome::Failed), findings };
     terminal::print(
         &format.map_or_else(|| Ok(finding::draw(&diagnosis.findings)), |format| format.write(&diagnosis))?,
     )?;

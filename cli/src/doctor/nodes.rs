@@ -18,7 +18,7 @@ use super::{
 };
 use crate::pods;
 
-type CheckNode = fn(&NodeFacts) -> Vec<Finding>;
+type CheckNode = fn(&InspectedNode) -> Vec<Finding>;
 
 /// Each check, with its message for when every node passes.
 const CHECKS: [(Check, &str, CheckNode); 6] = [
@@ -31,7 +31,7 @@ const CHECKS: [(Check, &str, CheckNode); 6] = [
 ];
 
 /// What is known of one node.
-struct NodeFacts<'a> {
+struct InspectedNode<'a> {
     name: String,
     node: &'a Node,
     status: Option<&'a GpuNodeStatus>,
@@ -51,7 +51,7 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
         .map(|node| {
             let (name, pods) =
                 (node.name_any(), pods.get(&node.metadata.name.as_deref()).map_or(&[][..], Vec::as_slice));
-            NodeFacts { status: statuses.get(&name).copied().flatten(), name, node, pods, cluster: facts }
+            InspectedNode { status: statuses.get(&name).copied().flatten(), name, node, pods, cluster: facts }
         })
         .collect();
     if remaining.is_empty() {
@@ -87,7 +87,7 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
     findings
 }
 
-impl NodeFacts<'_> {
+impl InspectedNode<'_> {
     /// The reason and message of a condition of the GpuNode that is false.
     fn false_condition(&self, kind: &str) -> Option<(&str, &str)> {
         let found = condition::find(&self.status?.conditions, kind).filter(|condition| condition.status == "False")?;
@@ -115,7 +115,7 @@ impl NodeFacts<'_> {
     }
 }
 
-fn labels(NodeFacts { name, node, .. }: &NodeFacts) -> Vec<Finding> {
+fn labels(InspectedNode { name, node, .. }: &InspectedNode) -> Vec<Finding> {
     let (check, label) = (Check::Nodes, |key| node.labels().get(key).map_or("", String::as_str));
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let finding = if label(ENABLED_LABEL) != "true" {
@@ -134,7 +134,7 @@ fn labels(NodeFacts { name, node, .. }: &NodeFacts) -> Vec<Finding> {
     vec![finding]
 }
 
-fn plugin(facts: &NodeFacts) -> Vec<Finding> {
+fn plugin(facts: &InspectedNode) -> Vec<Finding> {
     let no_gpu_node = || {
         let cure = "if the plugin has not just started, read its log";
         facts.status.is_none().then(|| Check::Plugin.failed("NoReport", "the plugin has written no GpuNode", cure))
@@ -142,14 +142,14 @@ fn plugin(facts: &NodeFacts) -> Vec<Finding> {
     Vec::from_iter(facts.daemon(Check::Plugin, "plugin").or_else(no_gpu_node))
 }
 
-fn driver(facts: &NodeFacts) -> Vec<Finding> {
+fn driver(facts: &InspectedNode) -> Vec<Finding> {
     let cure = "install the NVIDIA driver with its MPS programs, or set the chart's driver.root to its folder";
     Vec::from_iter(
         facts.not_ready_for(NodeReadyReason::DriverMissing).map(|why| Check::Driver.failed("DriverMissing", why, cure)),
     )
 }
 
-fn other_plugin(facts: &NodeFacts) -> Vec<Finding> {
+fn other_plugin(facts: &InspectedNode) -> Vec<Finding> {
     let cure = format!(
         "keep the other plugin off the node; under the GPU Operator, `kubectl label node {} \
          nvidia.com/gpu.deploy.device-plugin=false --overwrite`",
@@ -162,7 +162,7 @@ fn other_plugin(facts: &NodeFacts) -> Vec<Finding> {
     )
 }
 
-fn mps(facts: &NodeFacts) -> Vec<Finding> {
+fn mps(facts: &InspectedNode) -> Vec<Finding> {
     if let Some(finding) = facts.daemon(Check::Mps, "keeper") {
         return vec![finding];
     }
@@ -189,7 +189,7 @@ fn mps(facts: &NodeFacts) -> Vec<Finding> {
     faults.chain(unprotected).chain(outdated).collect()
 }
 
-fn gpus(facts: &NodeFacts) -> Vec<Finding> {
+fn gpus(facts: &InspectedNode) -> Vec<Finding> {
     let gpus = facts.status.iter().flat_map(|status| &status.gpus);
     let failed = gpus.filter(|gpu| gpu.health == Health::Failed).map(|gpu| {
         let message = format!("GPU {} ({}): {}", gpu.index, gpu.uuid, gpu.message.as_deref().unwrap_or_default());

@@ -29,7 +29,7 @@ use crate::watch::Key;
 
 #[derive(clap::Args, Clone, Debug)]
 #[group(skip)]
-pub struct Settings {
+pub struct PlacementSettings {
     /// The resource under which whole GPUs are offered.
     #[arg(long, default_value = WHOLE_RESOURCE)]
     pub whole_gpu_resource: String,
@@ -38,7 +38,7 @@ pub struct Settings {
     pub max_isolated_gpus: Option<u32>,
 }
 
-impl Default for Settings {
+impl Default for PlacementSettings {
     fn default() -> Self {
         Self { whole_gpu_resource: WHOLE_RESOURCE.into(), max_isolated_gpus: None }
     }
@@ -46,7 +46,7 @@ impl Default for Settings {
 
 #[derive(Debug, Default)]
 pub struct ClusterState {
-    settings: Settings,
+    settings: PlacementSettings,
     pods: HashMap<Key, Arc<PodInfo>>,
     node_infos: HashMap<String, NodeInfo>,
     isolation_limits: HashMap<String, u32>,
@@ -96,7 +96,7 @@ impl ClusterCounts {
 
 /// Changes from the watches. `None` stands for an object that is gone.
 impl ClusterState {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: PlacementSettings) -> Self {
         Self { settings, ..Self::default() }
     }
 

@@ -51,7 +51,7 @@ pub struct Options {
     #[arg(long, default_value_t = 8080)]
     metrics_port: u16,
     #[command(flatten)]
-    settings: cluster::Settings,
+    settings: cluster::PlacementSettings,
 }
 
 /// It needs no graceful shutdown: no step leaves anything that the next process must repair.

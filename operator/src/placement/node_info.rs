@@ -55,12 +55,12 @@ struct ReportedGpu {
     healthy: bool,
     /// The most MPS contexts that the GPU can have.
     contexts: i64,
-    allocations: Vec<Allocation>,
+    allocations: Vec<ReportedAllocation>,
 }
 
 /// A container's part of a GPU, as the GpuNode reports it. `gib` is `None` for the whole GPU.
 #[derive(Clone, Debug, PartialEq)]
-struct Allocation {
+struct ReportedAllocation {
     uid: String,
     gib: Option<u32>,
     processes: u32,
@@ -71,7 +71,7 @@ impl GpuInventory {
         let Some(status) = &node.status else { return Self::default() };
         let mut models: HashMap<&str, Arc<str>> = HashMap::new();
         let gpus = status.gpus.iter().map(|gpu| {
-            let allocations = gpu.tenants.iter().map(|t| Allocation {
+            let allocations = gpu.tenants.iter().map(|t| ReportedAllocation {
                 uid: t.pod_uid.clone(),
                 gib: t.limit_gib,
                 processes: t.processes,
@@ -129,7 +129,7 @@ impl NodeInfo {
             has_unlocated_pod: false,
             left: self.allocatable.resources,
         };
-        let mut allocations: HashMap<&str, Vec<(usize, &Allocation)>> = HashMap::new();
+        let mut allocations: HashMap<&str, Vec<(usize, &ReportedAllocation)>> = HashMap::new();
         for (index, gpu) in gpus.iter().enumerate() {
             gpu.allocations
                 .iter()
@@ -177,7 +177,7 @@ fn empty_gpu(gpu: &ReportedGpu) -> GpuCapacity {
 
 /// Takes a pod's request out of the node's capacity. A share container counts as one MPS context even before it has
 /// started a CUDA process.
-fn assign_pod(capacity: &mut NodeCapacity, pod: &Arc<PodInfo>, allocations: &[(usize, &Allocation)]) {
+fn assign_pod(capacity: &mut NodeCapacity, pod: &Arc<PodInfo>, allocations: &[(usize, &ReportedAllocation)]) {
     let request = &pod.request;
     capacity.left.add(-1, request);
     let (mut gib, mut containers, mut whole) = (request.gib, request.sizes.len() as u32, request.whole);

@@ -71,7 +71,7 @@ struct PendingPod {
 }
 
 #[derive(Clone)]
-enum Outcome {
+enum RetryResult {
     Fits,
     Preempts(String, Victims),
     /// It still fits nowhere, but the message in its status is out of date.
@@ -202,8 +202,8 @@ impl PendingQueue {
                 }
             };
             match outcome.clone() {
-                Outcome::Preempts(..) if pending.failed.is_some() || left_to_scheduler => {}
-                Outcome::Preempts(node, victims)
+                RetryResult::Preempts(..) if pending.failed.is_some() || left_to_scheduler => {}
+                RetryResult::Preempts(node, victims)
                     if pending.workload.reported_errors.is_some() && now - pending.since < FILTER_RESULT_LIFETIME =>
                 {
                     self.preemptions.insert(pending.uid.clone(), (now, Some(node.clone())));
@@ -212,16 +212,22 @@ impl PendingQueue {
                 }
                 // Keep looking for a preemption: the pods that were refused most recently are at the end of the queue.
                 _ if steps.len() == MAX_REQUEUES => {}
-                Outcome::Fits | Outcome::Preempts(..) => steps.push(Step::Requeue(pod)),
-                Outcome::ReasonChanged => stale_reasons.push(Step::Requeue(pod)),
-                Outcome::Unchanged => {}
+                RetryResult::Fits | RetryResult::Preempts(..) => steps.push(Step::Requeue(pod)),
+                RetryResult::ReasonChanged => stale_reasons.push(Step::Requeue(pod)),
+                RetryResult::Unchanged => {}
             }
         }
         steps.into_iter().chain(stale_reasons).take(MAX_REQUEUES).collect()
     }
 
     /// What could be done for a pod of the workload, and whether it fits on none of its nodes.
-    fn evaluate(&self, cluster: &ClusterState, budgets: &Budgets, key: &Key, workload: &Workload) -> (Outcome, bool) {
+    fn evaluate(
+        &self,
+        cluster: &ClusterState,
+        budgets: &Budgets,
+        key: &Key,
+        workload: &Workload,
+    ) -> (RetryResult, bool) {
         let input = cluster.fit_input(&workload.request);
         let mut errors = BTreeSet::new();
         let mut wanted = None;
@@ -232,7 +238,7 @@ impl PendingQueue {
                     let wanted =
                         wanted.get_or_insert_with(|| self.nodes_wanted_above(cluster, workload.request.priority));
                     if !wanted.contains(node.as_str()) {
-                        return (Outcome::Fits, false);
+                        return (RetryResult::Fits, false);
                     }
                     FitError::OthersFirst
                 }
@@ -253,11 +259,11 @@ impl PendingQueue {
                 (!(victims.is_empty() && nominated)).then_some((node, victims))
             });
             if let Some((node, victims)) = options.min_by_key(|(_, victims)| preemption::cost(victims)) {
-                return (Outcome::Preempts(node.clone(), victims), is_full);
+                return (RetryResult::Preempts(node.clone(), victims), is_full);
             }
         }
         let differs = workload.reported_errors.as_ref().is_some_and(|reported| *reported != errors);
-        (if differs { Outcome::ReasonChanged } else { Outcome::Unchanged }, is_full)
+        (if differs { RetryResult::ReasonChanged } else { RetryResult::Unchanged }, is_full)
     }
 
     /// Whether [`Self::steps`] could change its answer by the passing of time alone.

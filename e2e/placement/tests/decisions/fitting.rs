@@ -4,7 +4,7 @@ use gpushare_api::{
     names::{MAX_ISOLATED_GPUS_LABEL, MEMORY_RESOURCE, WHOLE_RESOURCE},
     node::{Health, Mode, Tenant},
 };
-use gpushare_operator::placement::cluster::Settings;
+use gpushare_operator::placement::cluster::PlacementSettings;
 use placement_trials::objects::{NAMESPACE, gpus, node, pod};
 use serde_json::json;
 
@@ -60,7 +60,8 @@ fn isolation_works_both_ways() {
 
 #[test]
 fn the_namespaces_label_overrides_the_limit_on_isolation() {
-    let mut cluster = Cluster::with(Settings { max_isolated_gpus: Some(1), ..Settings::default() }, &[&[15, 15]]);
+    let mut cluster =
+        Cluster::with(PlacementSettings { max_isolated_gpus: Some(1), ..PlacementSettings::default() }, &[&[15, 15]]);
     let alone = |name| member(name, 4, json!({"isolation": "PerShare"}));
     assert_eq!([alone("a1"), alone("a2")].map(|pod| cluster.place(pod)), ["n-0"; 2]);
     cluster.refuses(&alone("b1"), MAX_ISOLATED_GPUS_LABEL);
@@ -143,7 +144,7 @@ fn a_node_takes_no_pod_that_its_kubelet_would_fail() {
 
 #[test]
 fn under_a_shared_name_whole_gpus_of_other_nodes_pass_without_a_plan() {
-    let settings = Settings { whole_gpu_resource: "nvidia.com/gpu".into(), ..Settings::default() };
+    let settings = PlacementSettings { whole_gpu_resource: "nvidia.com/gpu".into(), ..PlacementSettings::default() };
     for (mut cluster, resource, passes) in
         [(Cluster::with(settings, &[]), "nvidia.com/gpu", true), (Cluster::new(&[]), WHOLE_RESOURCE, false)]
     {
@@ -156,7 +157,10 @@ fn under_a_shared_name_whole_gpus_of_other_nodes_pass_without_a_plan() {
 }
 
 fn renamed() -> Cluster {
-    Cluster::with(Settings { whole_gpu_resource: "nvidia.com/gpu".into(), ..Settings::default() }, &[&[15]])
+    Cluster::with(
+        PlacementSettings { whole_gpu_resource: "nvidia.com/gpu".into(), ..PlacementSettings::default() },
+        &[&[15]],
+    )
 }
 
 #[test]

@@ -8,7 +8,7 @@ use gpushare_api::{
 };
 use gpushare_operator::{
     placement::{
-        cluster::{ClusterState, Settings},
+        cluster::{ClusterState, PlacementSettings},
         extender::{self, ExtenderArgs, ExtenderFilterResult},
         preemption::Budgets,
         queue::{PendingQueue, Step},
@@ -47,10 +47,10 @@ pub struct Cluster {
 impl Cluster {
     /// Nodes n, o, p with GPUs of these sizes, named n-0, n-1, o-0.
     pub fn new(nodes: &[&[u32]]) -> Self {
-        Self::with(Settings::default(), nodes)
+        Self::with(PlacementSettings::default(), nodes)
     }
 
-    pub fn with(settings: Settings, nodes: &[&[u32]]) -> Self {
+    pub fn with(settings: PlacementSettings, nodes: &[&[u32]]) -> Self {
         let (state, queue, budgets) = (ClusterState::new(settings), PendingQueue::default(), Budgets::default());
         let mut cluster = Self { state, queue, budgets, now: Instant::now(), nodes: Vec::new() };
         for (name, sizes) in ["n", "o", "p"].into_iter().zip(nodes) {

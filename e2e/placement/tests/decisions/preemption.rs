@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpushare_api::names::NOMINATED_NODE_ANNOTATION;
-use gpushare_operator::placement::{cluster::Settings, extender};
+use gpushare_operator::placement::{cluster::PlacementSettings, extender};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use placement_trials::objects::{SOME_TIME, with_priority};
@@ -204,7 +204,7 @@ fn we_evict_no_pod_elsewhere_while_the_scheduler_makes_room() {
 fn at_the_limit_on_isolation_a_pod_takes_over_a_gpu_that_its_namespace_has_isolated() {
     let alone = |name| member(name, 4, json!({"isolation": "PerShare"}));
     let limited = |limit| {
-        let settings = Settings { max_isolated_gpus: Some(limit), ..Settings::default() };
+        let settings = PlacementSettings { max_isolated_gpus: Some(limit), ..PlacementSettings::default() };
         let mut cluster = Cluster::with(settings, &[&[15, 15]]);
         let mut stranger = alone("stranger");
         stranger.metadata.namespace = Some("other".into());
