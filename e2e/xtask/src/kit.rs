@@ -52,7 +52,7 @@ pub const TESTED_PYTHONS: [&str; 3] = ["3.8", "3.12", "3.14"];
 
 /// PyPI's PyTorch brings gigabytes of CUDA, and its uWSGI has to be compiled.
 const PYTHON_LIBRARIES: [&str; 6] =
-    ["python=3.12", "pytorch 2.13.0 cpu_generic*", "numpy=2.5", "uwsgi=2.0.31", "redis-server=8.8", "pip"];
+    ["python=3.12", "pytorch ==2.13.0 cpu_generic*", "numpy=2.5", "uwsgi=2.0.31", "redis-server=8.8", "pip"];
 
 /// The command that installs the packages given as its arguments into `folder`, to be run from `prefix`.
 fn conda_install(workspace: &Workspace, folder: &Path, prefix: &Path) -> Result<Command> {
