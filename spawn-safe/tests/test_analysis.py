@@ -85,7 +85,7 @@ CASES = {
         "if unknown(): gpu()\nlog.write('after')",
         "unknown().to(word)",
         "dict(device=WORDS[unknown()])",
-        "transformers.pipeline(1, **CONFIG)",
+        "transformers.pipeline(1, word)",
         "models.load(word)",
         "models.Model(word)",
         "import whisper; whisper.load_model('base')",
@@ -112,6 +112,7 @@ CASES = {
         "Model().predict()",
         "(lambda: maybe(x))()",
         "embedder.embed(x)",
+        "transformers.pipeline(1, **CONFIG)",
         "import torch; torch.ones(1, device=CONFIG['device'])",
     ],
 }
