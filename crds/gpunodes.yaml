@@ -53,7 +53,8 @@ spec:
                 default: []
                 description: |-
                   Ready: the node takes new pods. KillProtection: neighbours survive a killed pod. KeeperUpToDate: no
-                  replacement of the MPS keeper is waiting for the node's pods to leave.
+                  replacement of the MPS keeper is waiting for the node's pods to leave. Sharing: the driver can share the GPUs;
+                  its message warns of known faults.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -108,9 +109,9 @@ spec:
                 nullable: true
                 type: string
               fixedMode:
-                description: >-
-                  The one way in which GPUs are handed out, if the node's label gpushare.dev/mode
-                  fixes it.
+                description: |-
+                  The one way in which GPUs are handed out, if the node's label gpushare.dev/mode or a driver that is too old
+                  for shares fixes it.
                 enum:
                 - Free
                 - Shared

@@ -7,7 +7,7 @@
 //! - [`share`] and [`share_status`]: the `GpuShare` that users write, and what the operator reports of it.
 //! - [`node`]: the `GpuNode` that each device plugin writes.
 //! - [`pod`]: what a pod requests. [`record`] and [`plan`]: what admission and placement write into its annotations.
-//! - [`compute_limit`]: which compute limits are safe on which GPU.
+//! - [`compute_limit`]: which compute limits are safe on which GPU. [`driver`]: which drivers can share one.
 //! - [`names`], [`condition`] and [`reason`]: labels, variables and paths, and the parts of conditions and events.
 //! - [`gpu`] and [`memory`]: the states of a GPU, and the amounts of memory that follow from a share's size.
 //! - [`sidecar`] and [`net`]: what the plugin sends to a sidecar, and the addresses on which servers listen.
@@ -19,6 +19,7 @@
 pub mod compute_limit;
 #[cfg(feature = "kubernetes")]
 pub mod condition;
+pub mod driver;
 pub mod gpu;
 pub mod memory;
 pub mod names;

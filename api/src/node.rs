@@ -13,6 +13,8 @@ use crate::{
 
 /// Condition: whether neighbours survive a killed pod on this node.
 pub const KILL_PROTECTION: &str = "KillProtection";
+/// Condition: whether the node's driver can share its GPUs, and what is known against it.
+pub const SHARING: &str = "Sharing";
 /// Condition, written by the operator: whether the keeper is the one that the installed chart describes.
 pub const KEEPER_UP_TO_DATE: &str = "KeeperUpToDate";
 
@@ -42,14 +44,16 @@ pub struct GpuNodeSpec {}
 #[serde(rename_all = "camelCase")]
 pub struct GpuNodeStatus {
     /// Ready: the node takes new pods. KillProtection: neighbours survive a killed pod. KeeperUpToDate: no
-    /// replacement of the MPS keeper is waiting for the node's pods to leave.
+    /// replacement of the MPS keeper is waiting for the node's pods to leave. Sharing: the driver can share the GPUs;
+    /// its message warns of known faults.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The version of the NVIDIA driver.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub driver_version: Option<String>,
-    /// The one way in which GPUs are handed out, if the node's label gpushare.dev/mode fixes it.
+    /// The one way in which GPUs are handed out, if the node's label gpushare.dev/mode or a driver that is too old
+    /// for shares fixes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fixed_mode: Option<Mode>,
     /// The GPUs at a glance.

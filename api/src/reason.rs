@@ -16,6 +16,8 @@ pub enum NodeReadyReason {
     /// Another device plugin hands out the node's GPUs.
     OtherPlugin,
     DriverMissing,
+    /// The container runtime could not give a container the driver or its GPU.
+    CannotInjectDriver,
     NoHealthyGpu,
     /// The kubelet has not accepted the device plugin yet.
     NotRegistered,
@@ -29,6 +31,17 @@ pub enum KillProtectionReason {
     TurnedOff,
     NoKeeper,
     CannotCopyDescriptors,
+}
+
+/// Of a GpuNode's condition `Sharing`. It is false only with `DriverTooOld`.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, PartialEq)]
+pub enum SharingReason {
+    Supported,
+    UntestedDriver,
+    /// NVIDIA's libraries are known to fail on a GPU of this kind when it is shared.
+    KnownFaults,
+    /// Only whole GPUs are offered.
+    DriverTooOld,
 }
 
 /// Of a GpuNode's condition `KeeperUpToDate`. It is true only with `UpToDate`.

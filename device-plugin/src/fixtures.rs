@@ -14,7 +14,7 @@ pub fn seeded() -> Config {
 pub fn gpu_info(index: u32) -> GpuInfo {
     let (uuid, model) = (format!("GPU-{index}"), "Test GPU".into());
     let chip = Chip { compute_capability: Some((9, 0)), sm_count: Some(132) };
-    GpuInfo { index, minor: 7 - index, uuid, model, chip, memory_mib: 16384, reserved_mib: 0, unsupported: None }
+    GpuInfo { index, minor: 7 - index, uuid, model, chip, memory_mib: 16384, ..GpuInfo::default() }
 }
 
 /// The container `model` of the pod `pod`, whose UID is its name, on GPU 0.

@@ -6,6 +6,7 @@ use anyhow::Context;
 use gpushare_node::{
     driver::Driver,
     gpu::GpuInfo,
+    health_check::WholeGpuCheck,
     monitor::{self, Backends},
     nvml::{Nvml, NvmlLibrary},
     spawn_safe,
@@ -72,7 +73,10 @@ pub async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
 
 async fn start_monitor(plugin: &Arc<Plugin>, gpu: GpuInfo, driver: &Driver, nvml: &Arc<dyn Nvml>, tasks: &mut Tasks) {
     let uuid = gpu.uuid.clone();
-    let backends = Backends::real(&uuid, nvml.clone(), driver, &plugin.config.state_dir, cgroup::process_table());
+    let mut backends = Backends::real(&uuid, nvml.clone(), driver, &plugin.config.state_dir, cgroup::process_table());
+    if gpu.whole_only {
+        backends.health_check = Arc::new(WholeGpuCheck { driver: driver.clone(), uuid: uuid.clone() });
+    }
     let frontend = Box::new(KubernetesFrontend::new(plugin.clone(), uuid.clone()));
     // Starting the monitor publishes the GPU, and from then on the kubelet may ask for its gate.
     let mut gates = plugin.start_gates.lock().await;

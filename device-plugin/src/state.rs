@@ -66,6 +66,11 @@ impl State {
         self.open_streams.iter().all(|count| *count > 0)
     }
 
+    /// The one way in which GPUs are handed out, if the driver or the node's label allows no other.
+    pub fn only_mode(&self) -> Option<Mode> {
+        if self.gpus.values().any(|gpu| gpu.info.whole_only) { Some(Mode::Whole) } else { self.fixed_mode }
+    }
+
     pub fn allocations(&self) -> &[ContainerAllocation] {
         self.allocations.as_deref().unwrap_or_default()
     }

@@ -4,6 +4,7 @@
 //! would refuse to create their containers, and they could not report what is missing.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsStr,
     fs, io,
     os::unix::fs::{FileTypeExt, MetadataExt, symlink},
@@ -17,6 +18,7 @@ use crate::state_dir::remove_if_present;
 
 pub const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
 const MPS_SERVER: &str = "nvidia-cuda-mps-server";
+const MODPROBE: &str = "nvidia-modprobe";
 const NVML: &str = "libnvidia-ml.so.1";
 
 /// The driver's folder under the GPU Operator, on GKE, by convention, and when installed from the system's packages.
@@ -24,6 +26,9 @@ const ROOTS: [&str; 4] = ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "
 const LIBRARY_DIRS: [&str; 5] =
     ["usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib64", "lib64", "usr/lib"];
 const PROGRAM_DIRS: [&str; 4] = ["usr/bin", "bin", "usr/sbin", "usr/local/bin"];
+
+/// The device nodes without which CUDA does not start, and the arguments with which [`MODPROBE`] makes each.
+const CONTROL_NODES: [(&str, &str); 2] = [("nvidiactl", "-c 255"), ("nvidia-uvm", "-u -c 0")];
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct DriverSearch {
@@ -46,6 +51,10 @@ pub enum DriverError {
     Missing(String),
     #[error("the NVIDIA driver in {0} has no {1}: install the driver's compute utilities, which hold MPS")]
     Incomplete(PathBuf, &'static str),
+    #[error(
+        "the node has no /dev/{name}, and `{MODPROBE} {arguments}` did not make it ({why}): run that on the node at boot"
+    )]
+    NoDeviceNode { name: String, arguments: String, why: String },
     #[error("linking to the NVIDIA driver's files: {0}")]
     Link(#[from] io::Error),
 }
@@ -58,11 +67,14 @@ pub struct Driver {
     pub has_own_folder: bool,
     /// The folder with the `nvidia*` device nodes, as the node sees it.
     pub device_dir: PathBuf,
+    /// The folder with its libraries, as this process sees it.
+    library_dir: PathBuf,
     host_root: PathBuf,
     links: PathBuf,
 }
 
-fn below(root: &Path, path: &Path) -> PathBuf {
+/// Where `path` is if `root` stands for `/`.
+pub fn below(root: &Path, path: &Path) -> PathBuf {
     root.join(path.strip_prefix("/").unwrap_or(path))
 }
 
@@ -76,6 +88,10 @@ fn resolve(root: &Path, mut path: PathBuf) -> Option<PathBuf> {
         };
     }
     None
+}
+
+fn find_program(root: &Path, name: &str) -> Option<PathBuf> {
+    PROGRAM_DIRS.iter().find_map(|dir| resolve(root, root.join(dir).join(name)))
 }
 
 impl DriverSearch {
@@ -95,10 +111,10 @@ impl DriverSearch {
 
         fs::create_dir_all(&self.links_dir)?;
         for program in [MPS_CONTROL, MPS_SERVER] {
-            let path = PROGRAM_DIRS.iter().find_map(|dir| resolve(&here, here.join(dir).join(program)));
+            let path = find_program(&here, program);
             self.link(program.as_ref(), &path.ok_or_else(|| DriverError::Incomplete(root.clone(), program))?)?;
         }
-        for entry in fs::read_dir(libraries)? {
+        for entry in fs::read_dir(&libraries)? {
             let entry = entry?;
             let name = entry.file_name();
             let is_drivers = ["libcuda.so", "libnvidia-"].iter().any(|start| name.to_string_lossy().starts_with(start));
@@ -112,6 +128,7 @@ impl DriverSearch {
             root: root.clone(),
             has_own_folder: !here.join("usr").exists(),
             device_dir: if nodes_in_root { root.join("dev") } else { "/dev".into() },
+            library_dir: libraries,
             host_root: self.host_root.clone(),
             links: self.links_dir.clone(),
         })
@@ -130,6 +147,69 @@ impl DriverSearch {
 impl Driver {
     pub fn nvml_path(&self) -> PathBuf {
         self.links.join(NVML)
+    }
+
+    pub fn mps_control_path(&self) -> PathBuf {
+        self.links.join(MPS_CONTROL)
+    }
+
+    /// Where the node has the file that this process sees at `path`.
+    fn on_node(&self, path: &Path) -> PathBuf {
+        Path::new("/").join(path.strip_prefix(&self.host_root).unwrap_or(path))
+    }
+
+    /// Each name in the driver's library folder that `wanted` accepts, with the node's path of the file behind it.
+    pub fn libraries(&self, wanted: impl Fn(&str) -> bool) -> io::Result<BTreeMap<String, PathBuf>> {
+        let root = below(&self.host_root, &self.root);
+        let mut found = BTreeMap::new();
+        for entry in fs::read_dir(&self.library_dir)? {
+            let name = entry?.file_name().to_string_lossy().into_owned();
+            if wanted(&name)
+                && let Some(file) = resolve(&root, self.library_dir.join(&name))
+            {
+                found.insert(name, self.on_node(&file));
+            }
+        }
+        Ok(found)
+    }
+
+    /// The node's path of one of the driver's programs.
+    pub fn program(&self, name: &str) -> Option<PathBuf> {
+        find_program(&below(&self.host_root, &self.root), name).map(|file| self.on_node(&file))
+    }
+
+    /// False while the GPU Operator's driver pod restarts, because that takes the driver's folder away.
+    pub fn is_present(&self) -> bool {
+        self.nvml_path().exists()
+    }
+
+    /// Makes sure that the node has the device nodes that CUDA needs for the GPUs with these minor numbers. Most
+    /// installations load `nvidia-uvm` and make the nodes only when a program on the node itself starts CUDA.
+    pub fn create_device_nodes(&self, minors: impl IntoIterator<Item = u32>) -> Result<(), DriverError> {
+        let control = CONTROL_NODES.map(|(name, arguments)| (name.to_owned(), arguments.to_owned()));
+        let gpus = minors.into_iter().map(|minor| (format!("nvidia{minor}"), format!("-c {minor}")));
+        for (name, arguments) in control.into_iter().chain(gpus) {
+            let node = below(&self.host_root, &self.device_dir).join(&name);
+            if !node.exists() {
+                let outcome = self.modprobe(&arguments).unwrap_or_else(|error| error.to_string());
+                if !node.exists() {
+                    return Err(DriverError::NoDeviceNode { name, arguments, why: outcome });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs NVIDIA's program in the file system that has the kernel modules and the device nodes. Says how it exited.
+    fn modprobe(&self, arguments: &str) -> io::Result<String> {
+        let program = self.program(MODPROBE).ok_or_else(|| io::Error::other("the driver has no such program"))?;
+        let system = if self.has_own_folder { Path::new("/") } else { &self.root };
+        let status = Command::new("chroot")
+            .arg(below(&self.host_root, system))
+            .arg(Path::new("/").join(program.strip_prefix(system).unwrap_or(&program)))
+            .args(arguments.split(' '))
+            .status()?;
+        Ok(status.to_string())
     }
 
     /// A command that finds the driver's libraries and programs, and has none of our own environment.
@@ -194,6 +274,10 @@ mod tests {
         assert_eq!((driver.root.as_path(), driver.has_own_folder), (Path::new("/"), false));
         assert_eq!(fs::read_to_string(driver.nvml_path()).unwrap(), "usr/lib64/nvidia/libnvidia-ml.so.580");
         assert!(!search.links_dir.join("libc.so.6").exists());
+        let libraries = driver.libraries(|name| name.starts_with("libnvidia-")).unwrap();
+        assert_eq!(libraries, [(NVML.into(), "/usr/lib64/nvidia/libnvidia-ml.so.580".into())].into());
+        let refusal = driver.create_device_nodes([]).unwrap_err().to_string();
+        assert!(refusal.contains("no /dev/nvidiactl") && refusal.contains("no such program"), "{refusal}");
     }
 
     #[test]

@@ -13,6 +13,10 @@ pub struct GpuInfo {
     pub memory_mib: u64,
     /// What the driver keeps for itself.
     pub reserved_mib: u64,
+    /// The NUMA node that is nearest to it, if one is.
+    pub numa_node: Option<u32>,
+    /// Its driver is too old for shares, so MPS is not used on it.
+    pub whole_only: bool,
     /// Why gpushare cannot use it.
     pub unsupported: Option<String>,
 }

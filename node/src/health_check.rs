@@ -4,7 +4,7 @@
 
 use std::{
     env,
-    ffi::CStr,
+    ffi::{CStr, OsStr},
     path::PathBuf,
     process::{self, Stdio},
     time::Duration,
@@ -59,20 +59,37 @@ pub struct KernelCheck {
 #[async_trait]
 impl HealthCheck for KernelCheck {
     async fn run(&self) -> anyhow::Result<()> {
-        let child = Command::from(self.driver.command(env::current_exe()?))
-            .arg("check")
-            .env(PIPE_DIRECTORY_ENV, &self.client_dir)
-            // A lower cap makes a smaller context. This one fits in the memory that is kept back, even on a full GPU.
-            .env(COMPUTE_LIMIT_ENV, "10")
-            .env("CUDA_CACHE_DISABLE", "1")
-            .stdin(Stdio::null())
-            .kill_on_drop(true)
-            .output();
-        let output =
-            timeout(CHECK_TIMEOUT, child).await.with_context(|| format!("no answer in {CHECK_TIMEOUT:?}"))??;
-        ensure!(output.status.success(), "{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status);
-        Ok(())
+        run_child(&self.driver, PIPE_DIRECTORY_ENV, self.client_dir.as_ref()).await
     }
+}
+
+/// As [`KernelCheck`], without MPS: for a GPU that is only given whole.
+pub struct WholeGpuCheck {
+    pub driver: Driver,
+    pub uuid: String,
+}
+
+#[async_trait]
+impl HealthCheck for WholeGpuCheck {
+    async fn run(&self) -> anyhow::Result<()> {
+        run_child(&self.driver, "CUDA_VISIBLE_DEVICES", self.uuid.as_ref()).await
+    }
+}
+
+/// The variable tells the child which GPU to use.
+async fn run_child(driver: &Driver, variable: &str, value: &OsStr) -> anyhow::Result<()> {
+    let child = Command::from(driver.command(env::current_exe()?))
+        .arg("check")
+        .env(variable, value)
+        // A lower cap makes a smaller context. This one fits in the memory that is kept back, even on a full GPU.
+        .env(COMPUTE_LIMIT_ENV, "10")
+        .env("CUDA_CACHE_DISABLE", "1")
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .output();
+    let output = timeout(CHECK_TIMEOUT, child).await.with_context(|| format!("no answer in {CHECK_TIMEOUT:?}"))??;
+    ensure!(output.status.success(), "{} ({})", String::from_utf8_lossy(&output.stderr).trim(), output.status);
+    Ok(())
 }
 
 fn step<T>(name: &str, outcome: Result<T, DriverError>) -> anyhow::Result<T> {
@@ -94,7 +111,7 @@ pub fn run_kernel() -> anyhow::Result<()> {
         step("using the context", result::ctx::set_current(context))?;
         let attached =
             step("asking about MPS", result::device::get_attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED))?;
-        ensure!(attached == 1, "CUDA ran without MPS");
+        ensure!(attached == 1 || env::var_os(PIPE_DIRECTORY_ENV).is_none(), "CUDA ran without MPS");
 
         let module = step("loading the kernel", result::module::load_data(KERNEL.as_ptr().cast()))?;
         let kernel = step("finding the kernel", result::module::get_function(module, c"check".into()))?;

@@ -29,5 +29,6 @@ pub mod monitor;
 pub mod mps;
 pub mod nvml;
 pub mod process;
+mod selinux;
 pub mod spawn_safe;
 pub mod state_dir;

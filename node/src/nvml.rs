@@ -3,7 +3,7 @@
 use std::{thread, time::Duration};
 
 use anyhow::Context;
-use gpushare_api::compute_limit::Chip;
+use gpushare_api::{compute_limit::Chip, driver::Support};
 use nvml_wrapper::{
     Device,
     bitmasks::event::EventTypes,
@@ -14,6 +14,7 @@ use nvml_wrapper::{
 use crate::{driver::Driver, gpu::GpuInfo};
 
 const MIB: u64 = 1 << 20;
+const AFFINITY_SCOPE_NODE: u32 = 0;
 
 pub trait Nvml: Send + Sync {
     fn gpu_count(&self) -> anyhow::Result<u32>;
@@ -33,6 +34,7 @@ pub struct NvmlLibrary {
 impl NvmlLibrary {
     /// Fails if the driver finds no GPU.
     pub fn load(driver: &Driver) -> anyhow::Result<Self> {
+        driver.create_device_nodes([])?;
         driver.copy_device_nodes().context("making the GPUs' device nodes")?;
         let nvml = nvml_wrapper::Nvml::builder().lib_path(driver.nvml_path().as_os_str()).init();
         let nvml = nvml.with_context(|| format!("starting NVML from {}", driver.root.display()))?;
@@ -98,8 +100,15 @@ fn gpu_info(nvml: &nvml_wrapper::Nvml, index: u32) -> Result<GpuInfo, NvmlError>
         chip,
         memory_mib: memory.total / MIB,
         reserved_mib: memory.reserved / MIB,
+        numa_node: numa_node(&device)?,
+        whole_only: Support::of(&nvml.sys_driver_version()?) == Support::TooOld,
         unsupported,
     })
+}
+
+fn numa_node(device: &Device) -> Result<Option<u32>, NvmlError> {
+    let nodes = if_supported(device.memory_affinity(1, AFFINITY_SCOPE_NODE))?.and_then(|masks| masks.first().copied());
+    Ok(nodes.filter(|mask| mask.is_power_of_two()).map(|mask| mask.trailing_zeros()))
 }
 
 /// NVML has no count of a whole GPU's SMs, but has one of its CUDA cores.

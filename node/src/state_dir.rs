@@ -46,6 +46,10 @@ impl StateDir {
         fs::create_dir_all(&self.path)?;
         // Pods reach the folders inside through their mounts; the node's own users need no access.
         fs::set_permissions(&self.path, Permissions::from_mode(0o700))?;
+        // A policy that has no type for containers' files refuses the label, and may not need it.
+        if let Err(error) = crate::selinux::label_for_containers(&self.path) {
+            tracing::warn!("labelling {} for SELinux: {error}", self.path.display());
+        }
         let file = File::create(self.path.join(format!("{program}.lock")))?;
         file.lock()?;
         Ok(file)

@@ -5,10 +5,13 @@ use std::collections::HashMap;
 use gpushare_api::{
     condition::{self, READY},
     names::{ENABLED_LABEL, MODE_LABEL},
-    node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState},
-    reason::NodeReadyReason,
+    node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
+    reason::{NodeReadyReason, SharingReason},
 };
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::{
+    api::core::v1::{Node, Pod},
+    apimachinery::pkg::apis::meta::v1::Condition,
+};
 use kube::ResourceExt;
 
 use super::{
@@ -144,9 +147,23 @@ fn plugin(facts: &InspectedNode) -> Vec<Finding> {
 
 fn driver(facts: &InspectedNode) -> Vec<Finding> {
     let cure = "install the NVIDIA driver with its MPS programs, or set the chart's driver.root to its folder";
-    Vec::from_iter(
-        facts.not_ready_for(NodeReadyReason::DriverMissing).map(|why| Check::Driver.failed("DriverMissing", why, cure)),
-    )
+    let missing =
+        facts.not_ready_for(NodeReadyReason::DriverMissing).map(|why| Check::Driver.failed("DriverMissing", why, cure));
+    let out_of_reach = facts.not_ready_for(NodeReadyReason::CannotInjectDriver).map(|why| {
+        Check::Driver.failed("CannotInjectDriver", why, "mend that on the node, which then becomes ready by itself")
+    });
+    let shares_wanted = !facts.node.labels().get(MODE_LABEL).is_some_and(|mode| mode.eq_ignore_ascii_case("whole"));
+    let sharing = facts.status.and_then(|status| condition::find(&status.conditions, SHARING));
+    let sharing = sharing.filter(|_| shares_wanted).and_then(|Condition { reason, message, .. }| {
+        let cure =
+            format!("do so, or keep the node for whole GPUs: kubectl label node {} {MODE_LABEL}=whole", facts.name);
+        match reason.parse() {
+            Ok(SharingReason::Supported) => None,
+            Ok(SharingReason::DriverTooOld) => Some(Check::Driver.failed(reason, message, cure)),
+            _ => Some(Check::Driver.warning(reason, message, cure)),
+        }
+    });
+    missing.or(out_of_reach).into_iter().chain(sharing).collect()
 }
 
 fn other_plugin(facts: &InspectedNode) -> Vec<Finding> {
@@ -242,6 +259,7 @@ mod tests {
         let gpu = |health, mps| Gpu { health, mps, ..Gpu::default() };
         for (closed, gpu, check, reason) in [
             ("DriverMissing", Gpu::default(), Check::Driver, "DriverMissing"),
+            ("CannotInjectDriver", Gpu::default(), Check::Driver, "CannotInjectDriver"),
             ("OtherPlugin", Gpu::default(), Check::OtherPlugin, "OtherPlugin"),
             ("NoHealthyGpu", gpu(Health::Faulted, MpsState::Down), Check::Mps, "MpsDown"),
             ("NoHealthyGpu", gpu(Health::Faulted, MpsState::Fault), Check::Mps, "MpsFault"),

@@ -55,7 +55,7 @@ pub fn devices(state: &State, resource: Resource) -> Vec<(String, bool)> {
     for gpu in state.gpus.values() {
         let uuid = &gpu.info.uuid;
         let held = state.allocations_on(uuid).any(|allocation| allocation.mode() == mode);
-        let wanted = state.other_plugin.is_none() && state.fixed_mode.is_none_or(|fixed| fixed == mode);
+        let wanted = state.other_plugin.is_none() && state.only_mode().is_none_or(|fixed| fixed == mode);
         if held || wanted {
             let healthy = gpu.health != Health::Failed && (gpu.has_passed_check || held);
             match mode {

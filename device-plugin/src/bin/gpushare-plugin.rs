@@ -12,7 +12,7 @@ use gpushare_node::health_check;
 enum Arguments {
     /// Runs the device plugin.
     Run(Box<Config>),
-    /// Runs one kernel through the MPS daemon that CUDA_MPS_PIPE_DIRECTORY names, and checks its answer.
+    /// Runs one kernel, through the MPS daemon that CUDA_MPS_PIPE_DIRECTORY names if it is set, and checks its answer.
     Check,
 }
 

@@ -3,5 +3,6 @@
 pub mod compute_limits;
 pub mod events;
 pub mod metrics;
+mod sharing;
 pub mod status;
 pub mod writer;

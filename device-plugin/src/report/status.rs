@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use gpushare_api::{
     condition::{READY, Verdict},
-    node::{Attachment, Gpu, GpuNodeStatus, Health, KILL_PROTECTION, MAX_CONTEXTS, Mode, Summary, Tenant},
+    node::{Attachment, Gpu, GpuNodeStatus, Health, KILL_PROTECTION, MAX_CONTEXTS, Mode, SHARING, Summary, Tenant},
     reason::{KillProtectionReason, NodeReadyReason},
 };
 use gpushare_node::{
@@ -53,23 +53,32 @@ pub fn readiness(state: &State) -> Verdict {
 
 /// The condition `KillProtection`, which is true only if it is true of every GPU.
 pub fn protection(state: &State) -> Option<Verdict> {
-    let verdicts = state.gpus.values().filter_map(|gpu| gpu.kill_protection.as_ref()).map(|found| match found {
-        KillProtection::Holding { seconds } => Verdict::yes(
-            KillProtectionReason::Holding,
-            format!("A dead client's GPU descriptors are held for {seconds} s."),
-        ),
-        KillProtection::TurnedOff => {
-            Verdict::no(KillProtectionReason::TurnedOff, "The chart's keeper.holdSeconds is 0.")
-        }
-        KillProtection::NoKeeper(why) => Verdict::no(KillProtectionReason::NoKeeper, why),
-        KillProtection::CannotCopyDescriptors(why) => Verdict::no(KillProtectionReason::CannotCopyDescriptors, why),
-    });
+    let verdicts = state
+        .gpus
+        .values()
+        .filter(|gpu| !gpu.info.whole_only)
+        .filter_map(|gpu| gpu.kill_protection.as_ref())
+        .map(|found| match found {
+            KillProtection::Holding { seconds } => Verdict::yes(
+                KillProtectionReason::Holding,
+                format!("A dead client's GPU descriptors are held for {seconds} s."),
+            ),
+            KillProtection::TurnedOff => {
+                Verdict::no(KillProtectionReason::TurnedOff, "The chart's keeper.holdSeconds is 0.")
+            }
+            KillProtection::NoKeeper(why) => Verdict::no(KillProtectionReason::NoKeeper, why),
+            KillProtection::CannotCopyDescriptors(why) => Verdict::no(KillProtectionReason::CannotCopyDescriptors, why),
+        });
     verdicts.min_by_key(|verdict| verdict.holds)
 }
 
 /// The status, with only the conditions that the plugin owns. `previous` supplies what a restarted plugin cannot know.
 pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now: Timestamp) -> GpuNodeStatus {
-    let verdicts = [(READY, Some(readiness(state))), (KILL_PROTECTION, protection(state))];
+    let verdicts = [
+        (READY, Some(readiness(state))),
+        (KILL_PROTECTION, protection(state)),
+        (SHARING, super::sharing::verdict(state)),
+    ];
     let conditions =
         verdicts.into_iter().filter_map(|(kind, v)| Some(v?.into_condition(kind, &previous.conditions, now)));
     let gpus: Vec<_> = state.gpus.values().map(|gpu| describe(state, gpu, default_percent, previous)).collect();
@@ -83,7 +92,7 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
     GpuNodeStatus {
         conditions: conditions.collect(),
         driver_version: state.driver.clone().and_then(Result::ok),
-        fixed_mode: state.fixed_mode,
+        fixed_mode: state.only_mode(),
         summary: Some(summary),
         gpus,
     }

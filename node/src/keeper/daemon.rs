@@ -95,6 +95,7 @@ impl Daemon {
             static SETTING_UP: Mutex<()> = Mutex::new(());
             let _guard = lock(&SETTING_UP);
             let driver = search.find()?;
+            super::version::check(&driver)?;
             driver.copy_device_nodes()?;
             driver
         };

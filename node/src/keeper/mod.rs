@@ -13,6 +13,7 @@ mod descriptors;
 mod mps_log;
 pub mod protocol;
 mod sync;
+mod version;
 
 use std::{
     collections::BTreeMap,

@@ -114,7 +114,7 @@ impl Monitor {
             self.yield_whole_gpu(whole_is_starting).await;
         } else {
             self.health.on_not_held_whole(self.backends.now());
-            if self.handle_faults(&containers, &keeper, !starting.is_empty()).await {
+            if self.status.info.whole_only || self.handle_faults(&containers, &keeper, !starting.is_empty()).await {
                 self.advance_health_check(&containers);
             } else {
                 // The check is an MPS client too, and would keep the server in FAULT.

@@ -144,6 +144,7 @@ simulated_driver::export! {
     fn nvmlDeviceGetUUID(device: Device, out: *mut u8, length: c_uint) { put_text(out, length, &gpu(device)?.card.uuid_text()) }
     fn nvmlDeviceGetName(device: Device, out: *mut u8, length: c_uint) { put_text(out, length, &gpu(device)?.card.name) }
     fn nvmlDeviceGetMinorNumber(device: Device, out: *mut c_uint) { put(out, gpu(device)?.card.minor as c_uint) }
+    fn nvmlDeviceGetMemoryAffinity(device: Device, _size: c_uint, out: *mut u64, _scope: c_uint) { gpu(device).and_then(|_| put(out, 1)) }
     fn nvmlDeviceGetComputeMode(device: Device, out: *mut c_uint) { gpu(device).and_then(|_| put(out, 0)) }
     fn nvmlDeviceGetMigMode(device: Device, current: *mut c_uint, pending: *mut c_uint) {
         gpu(device)?;
