@@ -37,4 +37,6 @@ pub struct Owner {
     pub workload: String,
     /// As in [`Allocation::container_id`].
     pub container_id: String,
+    /// As in [`AllocationId::container`], if the process itself shows it.
+    pub container: Option<String>,
 }

@@ -24,5 +24,5 @@ pub fn allocation(workload: &str, memory_gib: Option<u32>) -> Allocation {
 
 /// The run `c` of a workload's container.
 pub fn owner(workload: &str) -> Owner {
-    Owner { workload: workload.into(), container_id: "c".into() }
+    Owner { workload: workload.into(), container_id: "c".into(), container: None }
 }

@@ -39,8 +39,8 @@ pub struct Container<'a> {
 
 /// Sorts processes and orphaned memory by container.
 ///
-/// A container's ID becomes known only a moment after it starts, so it is compared only in a workload that has several
-/// allocations on this GPU.
+/// In a workload that has several allocations on this GPU, the container's name decides. Its ID is only the second
+/// choice, because the front end learns that late after a restart, or not at all.
 pub fn by_container<'a>(
     allocations: &'a [Allocation],
     processes: &'a [OwnedProcess],
@@ -49,9 +49,11 @@ pub fn by_container<'a>(
     let container = |allocation: &'a Allocation| {
         let workload = &allocation.id.workload;
         let is_only = allocations.iter().filter(|other| other.id.workload == *workload).count() == 1;
-        let owns = |owner: &Owner| {
-            owner.workload == *workload && (is_only || allocation.container_id.as_ref() == Some(&owner.container_id))
+        let is_same_container = |owner: &Owner| match &owner.container {
+            Some(name) => *name == allocation.id.container,
+            None => allocation.container_id.as_ref() == Some(&owner.container_id),
         };
+        let owns = |owner: &Owner| owner.workload == *workload && (is_only || is_same_container(owner));
         Container {
             allocation,
             processes: processes.iter().filter(|owned| owns(&owned.owner)).collect(),
@@ -148,7 +150,7 @@ mod tests {
     use crate::fixtures::allocation;
 
     fn process(pid: u32, workload: &str, used_mib: u64) -> OwnedProcess {
-        let owner = Owner { workload: workload.into(), container_id: format!("c{pid}") };
+        let owner = Owner { workload: workload.into(), container_id: format!("c{pid}"), container: None };
         OwnedProcess { process: GpuProcess { pid, used_mib, through_mps: true }, owner }
     }
 
@@ -189,6 +191,17 @@ mod tests {
         let processes = [process(1, "a", 100), process(2, "a", 200), process(3, "b", 400)];
         let used: Vec<_> = by_container(&allocations, &processes, &[]).iter().map(Container::used_mib).collect();
         assert_eq!(used, [100, 200]);
+    }
+
+    #[test]
+    fn a_restarted_container_is_found_by_name_while_its_new_id_is_unknown() {
+        let mut allocations =
+            ["c1", "c2"].map(|id| Allocation { container_id: Some(id.into()), ..allocation("a", Some(4)) });
+        allocations[1].id.container = "other".into();
+        let mut restarted = [process(3, "a", 5912)];
+        restarted[0].owner.container = Some("other".into());
+        let used: Vec<_> = by_container(&allocations, &restarted, &[]).iter().map(Container::used_mib).collect();
+        assert_eq!(used, [0, 5912]);
     }
 
     #[test]
