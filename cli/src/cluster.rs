@@ -8,13 +8,15 @@ use k8s_openapi::{NamespaceResourceScope, jiff::SignedDuration};
 use kube::{
     Api, Client, Config, Resource,
     api::ListParams,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
     core::Status,
 };
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 const PAGE: u32 = 500;
+const BAD_PROXY: &str = "cannot use the proxy: HTTPS_PROXY, or the kubeconfig's proxy-url, must be a URL that starts with http://, https:// \
+     or socks5://";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "As for kubectl")]
@@ -80,9 +82,23 @@ impl Connection {
         let choice =
             KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
         let mut config = match self.kubeconfig() {
-            Ok(file) => Config::from_custom_kubeconfig(file, &choice)
-                .await
-                .context("cannot use the kubeconfig: `kubectl config get-contexts` shows what it has")?,
+            Ok(mut file) => {
+                // NO_PROXY is matched against the kubeconfig's server.
+                for cluster in file.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+                    cluster.server = self.server.clone().or(cluster.server.take());
+                }
+                Config::from_custom_kubeconfig(file, &choice).await.map_err(|error| {
+                    let cure = match error {
+                        KubeconfigError::ParseProxyUrl(_) => BAD_PROXY,
+                        KubeconfigError::ParseNoProxy(_) => {
+                            "NO_PROXY must be hosts or CIDRs with one comma between two"
+                        }
+                        KubeconfigError::ParseClusterUrl(_) if self.server.is_some() => "--server needs a URL",
+                        _ => "cannot use the kubeconfig: `kubectl config get-contexts` shows what it has",
+                    };
+                    anyhow!(error).context(cure)
+                })?
+            }
             Err(error) if self.kubeconfig.is_some() || self.context.is_some() => return Err(error),
             Err(error) => Config::incluster().map_err(|_| error)?,
         };
@@ -111,6 +127,7 @@ pub type Listed<K> = Result<Vec<K>, ListError>;
 
 pub struct Cluster {
     client: Client,
+    /// The API server's URL and the proxy's address, for messages.
     server: String,
     request_timeout: Duration,
     pub all_namespaces: bool,
@@ -121,8 +138,15 @@ impl Cluster {
         let request_timeout = Some(connection.request_timeout).filter(|time| !time.is_zero()).unwrap_or(Duration::MAX);
         let all_namespaces = connection.all_namespaces;
         let config = connection.config().await?;
-        let server = config.cluster_url.to_string();
-        let client = Client::try_from(config).with_context(|| format!("cannot connect to {server}"))?;
+        let mut server = config.cluster_url.to_string();
+        // A proxy's URL may hold a password, so no message shows all of it.
+        if let Some(proxy) = config.proxy_url.as_ref().and_then(|url| url.authority()?.as_str().rsplit('@').next()) {
+            server += &format!(" (through the proxy {proxy}, as NO_PROXY does not list it)");
+        }
+        let client = Client::try_from(config).map_err(|error| match error {
+            kube::Error::ProxyProtocolUnsupported { .. } => anyhow!(BAD_PROXY),
+            error => anyhow!(error).context(format!("cannot connect to {server}")),
+        })?;
         Ok(Self { client, server, request_timeout, all_namespaces })
     }
 
