@@ -22,6 +22,9 @@ class _ClusterSpec:
     """The file restarts or changes things, so no other file runs in its cluster."""
     slow: bool = False
     """It takes far longer than its number of tests suggests."""
+    kubernetes: str | None = None
+    helm: str | None = None
+    """These two are as for `cargo xtask test`, and override its flags."""
 
     @classmethod
     def of(cls, item: pytest.Item) -> "_ClusterSpec":

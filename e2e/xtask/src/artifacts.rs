@@ -11,11 +11,13 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::{archive::Image, images, kit, shell::join, workspace::Workspace};
+use crate::{archive::Image, images, kit, shell::join, versions::Versions, workspace::Workspace};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Artifacts {
     pub kit: PathBuf,
+    /// The version of Kubernetes in the kit.
+    pub kubernetes: String,
     pub programs: PathBuf,
     pub chart: PathBuf,
     pub product: Image,
@@ -25,10 +27,14 @@ pub struct Artifacts {
 }
 
 impl Artifacts {
-    /// Downloads while it builds. The artifacts are deleted when the returned folder is dropped.
     pub fn prepare(workspace: &Workspace, release: bool) -> Result<(Self, TempDir)> {
+        Self::prepare_for(workspace, release, Versions::default())
+    }
+
+    /// Downloads while it builds. The artifacts are deleted when the returned folder is dropped.
+    pub fn prepare_for(workspace: &Workspace, release: bool, versions: Versions) -> Result<(Self, TempDir)> {
         let (programs, downloads) = thread::scope(|scope| {
-            let downloads = scope.spawn(|| download(workspace));
+            let downloads = scope.spawn(|| download(workspace, versions));
             (workspace.build(release), join(downloads))
         });
         let (programs, (kit, name, support_images)) = (programs?, downloads?);
@@ -38,7 +44,14 @@ impl Artifacts {
         let product = images::product(workspace, name, &programs, release, folder.path())?;
         let python_tools = workspace.bundle.is_none().then(|| workspace.python_tools()).transpose()?;
         let chart = workspace.source("charts/gpushare");
-        Ok((Self { kit, programs, chart, product, support_images, python_tools }, folder))
+        let kubernetes = versions.kubernetes().into();
+        Ok((Self { kit, kubernetes, programs, chart, product, support_images, python_tools }, folder))
+    }
+
+    /// The same programs and chart, for a cluster of other versions.
+    pub fn with_versions(&self, workspace: &Workspace, versions: Versions) -> Result<Self> {
+        let (kit, _, support_images) = download(workspace, versions)?;
+        Ok(Self { kit, kubernetes: versions.kubernetes().into(), support_images, ..self.clone() })
     }
 
     pub fn tool(&self, name: &str) -> PathBuf {
@@ -59,9 +72,9 @@ fn snapshot(built: &Path, into: PathBuf) -> Result<PathBuf> {
     Ok(into)
 }
 
-fn download(workspace: &Workspace) -> Result<(PathBuf, String, Vec<Image>)> {
-    let kit = kit::install(workspace)?;
-    let names = images::names(workspace, &kit)?;
+fn download(workspace: &Workspace, versions: Versions) -> Result<(PathBuf, String, Vec<Image>)> {
+    let kit = kit::install(workspace, versions)?;
+    let names = images::names(workspace, &kit, versions.kubernetes())?;
     let support_images = images::support_images(workspace, &kit, names.scheduler)?;
     Ok((kit, names.product, support_images))
 }

@@ -13,7 +13,6 @@ use serde_json::json;
 use crate::{
     archive::{Image, write_layer},
     debian::{Apt, merge_usr},
-    kit::KUBERNETES_VERSION,
     shell::{Run, cmd, copy, progress, write},
     spawn_safe,
     workspace::Workspace,
@@ -133,9 +132,9 @@ pub struct Names {
     pub scheduler: String,
 }
 
-pub fn names(workspace: &Workspace, kit: &Path) -> Result<Names> {
+pub fn names(workspace: &Workspace, kit: &Path, kubernetes: &str) -> Result<Names> {
     let chart = workspace.source("charts/gpushare");
-    let rendered = cmd!(kit.join("bin/helm"), "template", chart, "--kube-version", KUBERNETES_VERSION).read()?;
+    let rendered = cmd!(kit.join("bin/helm"), "template", chart, "--kube-version", kubernetes).read()?;
     let images = || rendered.lines().filter_map(|line| line.trim_start_matches([' ', '-']).strip_prefix("image: "));
     let find = |scheduler| {
         Some(images().find(|image| image.contains("kube-scheduler") == scheduler)?.trim_matches('"').into())

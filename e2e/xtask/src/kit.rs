@@ -10,14 +10,14 @@ use anyhow::Result;
 use crate::{
     debian::{Apt, merge_usr},
     shell::{Run, cmd, copy, progress},
+    versions::Versions,
     workspace::Workspace,
 };
 
 /// Where every node of the local cluster mounts the folder that [`install`] returns.
 pub const KIT_DIR: &str = "/var/lib/local-cluster/kit";
 
-pub const KUBERNETES_VERSION: &str = "1.34.3";
-const CONDA_PACKAGES: [&str; 3] = ["kubernetes-helm==4.2.0", "runc==1.4.1", "libseccomp==2.6.0"];
+const RUNC_PACKAGES: [&str; 2] = ["runc==1.4.1", "libseccomp==2.6.0"];
 const CONDA_FILES: [&str; 8] = [
     "bin/kube-apiserver",
     "bin/kube-controller-manager",
@@ -96,15 +96,16 @@ pub fn prometheus(workspace: &Workspace) -> Result<PathBuf> {
     })
 }
 
-pub fn install(workspace: &Workspace) -> Result<PathBuf> {
-    let recipe =
-        (KUBERNETES_VERSION, CONDA_PACKAGES, CONDA_FILES, DEBIAN_RELEASE, DEBIAN_PACKAGES, DEBIAN_FILES, KIT_DIR);
+pub fn install(workspace: &Workspace, versions: Versions) -> Result<PathBuf> {
+    let (version, helm) = (versions.kubernetes(), format!("kubernetes-helm=={}", versions.helm()));
+    let packages = [&helm, RUNC_PACKAGES[0], RUNC_PACKAGES[1]];
+    let recipe = (version, packages, CONDA_FILES, DEBIAN_RELEASE, DEBIAN_PACKAGES, DEBIAN_FILES, KIT_DIR);
     workspace.cache.folder("kit", recipe, |kit| {
-        progress(format!("Downloading Kubernetes {KUBERNETES_VERSION}, Helm, containerd and etcd"));
+        progress(format!("Downloading Kubernetes {version}, Helm, containerd and etcd"));
         let conda = tempfile::tempdir_in(kit)?;
         // runc looks for libseccomp under the prefix that it was installed for, which is where nodes mount the kit.
-        let kubernetes = ["server", "client"].map(|part| format!("kubernetes-{part}=={KUBERNETES_VERSION}"));
-        conda_install(workspace, conda.path(), Path::new(KIT_DIR))?.args(kubernetes).args(CONDA_PACKAGES).read()?;
+        let kubernetes = ["server", "client"].map(|part| format!("kubernetes-{part}=={version}"));
+        conda_install(workspace, conda.path(), Path::new(KIT_DIR))?.args(kubernetes).args(packages).read()?;
         CONDA_FILES.iter().try_for_each(|file| copy(conda.path().join(file), kit.join(file)))?;
 
         let debian = tempfile::tempdir_in(kit)?;

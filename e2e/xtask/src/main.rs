@@ -21,6 +21,7 @@ mod soak;
 mod spawn_safe;
 mod test;
 mod upgrade;
+mod versions;
 mod workspace;
 
 use std::{env, path::PathBuf, process::ExitCode};
@@ -28,7 +29,7 @@ use std::{env, path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::{artifacts::Artifacts, shell::cmd, workspace::Workspace};
+use crate::{artifacts::Artifacts, shell::cmd, versions::Versions, workspace::Workspace};
 
 /// Builds, packages and tests gpushare.
 #[derive(Parser)]
@@ -42,6 +43,8 @@ enum Task {
     Cluster {
         #[command(flatten)]
         options: cluster::Options,
+        #[command(flatten)]
+        versions: Versions,
         /// Use optimised programs
         #[arg(long)]
         release: bool,
@@ -99,22 +102,25 @@ fn run(task: Task) -> Result<u8> {
                 &workspace,
                 cluster::Options { real: cluster::machine_has_gpu(), command, ..Default::default() },
                 false,
+                Versions::default(),
             )
         }
         Task::Test(options) => test::run(&workspace, &options),
-        Task::Cluster { options, release } => run_cluster(&workspace, options, release),
+        Task::Cluster { options, versions, release } => run_cluster(&workspace, options, release, versions),
         Task::Image { name, output, dev } => write_image(&workspace, name, output, dev).map(|()| 0),
         Task::Crds { check } => crds::run(&workspace, check).map(|()| 0),
         Task::Reference => reference::run(&workspace, false).map(|()| 0),
         Task::Gpu(options) => gpu::run(&workspace, &options),
         Task::Bench(options) => bench::run(&workspace, &options),
-        Task::Soak(options) => run_cluster(&workspace, options.cluster(&workspace)?, options.release),
+        Task::Soak(options) => {
+            run_cluster(&workspace, options.cluster(&workspace)?, options.release, Versions::default())
+        }
     }
 }
 
-fn run_cluster(workspace: &Workspace, options: cluster::Options, release: bool) -> Result<u8> {
+fn run_cluster(workspace: &Workspace, options: cluster::Options, release: bool, versions: Versions) -> Result<u8> {
     cluster::check_machine()?;
-    let (artifacts, _temp_dir) = Artifacts::prepare(workspace, release)?;
+    let (artifacts, _temp_dir) = Artifacts::prepare_for(workspace, release, versions)?;
     cluster::run(&artifacts, options, None)
 }
 

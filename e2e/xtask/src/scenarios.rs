@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::{
     cluster::Options,
     shell::{Run, cmd},
+    versions::Versions,
 };
 
 /// Tests that run in one cluster, as `harness/grouping.py` writes them.
@@ -17,6 +18,8 @@ pub struct Group {
     gpus: String,
     values: BTreeMap<String, Value>,
     install: bool,
+    #[serde(flatten)]
+    pub versions: Versions,
     pub tests: Vec<String>,
 }
 

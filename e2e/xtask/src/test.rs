@@ -18,6 +18,7 @@ use crate::{
     scenarios::{self, selects},
     shell::{Run, cmd, interrupted, progress},
     upgrade,
+    versions::Versions,
     workspace::Workspace,
 };
 
@@ -31,6 +32,8 @@ pub struct Options {
     /// How many suites and clusters run at once [default: one more than the CPUs, up to 6]
     #[arg(long, short)]
     jobs: Option<NonZeroUsize>,
+    #[command(flatten)]
+    versions: Versions,
     /// Flags for pytest
     #[arg(last = true)]
     pytest_flags: Vec<String>,
@@ -38,7 +41,7 @@ pub struct Options {
 
 enum Suite {
     Command(Command),
-    Cluster(cluster::Options),
+    Cluster(Box<Artifacts>, cluster::Options),
 }
 
 pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
@@ -52,7 +55,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
             scope.spawn(|| kit::pythons(workspace, &kit::TESTED_PYTHONS).ok());
             scope.spawn(|| kit::python_with_libraries(workspace).ok());
         }
-        Artifacts::prepare(workspace, false)
+        Artifacts::prepare_for(workspace, false, options.versions)
     })?;
     let tools = workspace.python_tools()?;
     let linted = selects(&options.filters, "lint");
@@ -61,7 +64,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     let suites = suites(workspace, &artifacts, &tools.join("python"), options)?;
     ensure!(linted || !suites.is_empty(), "nothing has {} in its name", options.filters.join(" or "));
     let jobs = options.jobs.map_or((thread::available_parallelism()?.get() + 1).min(6), NonZeroUsize::get);
-    failed.extend(run_all(&artifacts, suites, jobs));
+    failed.extend(run_all(suites, jobs));
 
     ensure!(!interrupted(), "interrupted");
     ensure!(failed.is_empty(), "these failed:\n  {}", failed.join("\n  "));
@@ -103,8 +106,13 @@ fn suites(
     let clusters = groups.iter().map(|group| {
         let mut cluster = group.cluster(python, &options.pytest_flags);
         cluster.command.splice(..0, ["env".into(), prometheus.clone()]);
-        (group.name(), Suite::Cluster(cluster))
+        let artifacts = match group.versions.or(options.versions) {
+            same if same == options.versions => artifacts.clone(),
+            other => artifacts.with_versions(workspace, other)?,
+        };
+        Ok((group.name(), Suite::Cluster(artifacts.into(), cluster)))
     });
+    let clusters = clusters.collect::<Result<Vec<_>>>()?;
     let mut suites = Vec::new();
     if selects(&options.filters, "rust") {
         progress("Building the Rust tests");
@@ -131,7 +139,8 @@ fn suites(
         }
     }
     if !upgrades.is_empty() {
-        suites.push(("upgrade".into(), Suite::Cluster(upgrade::cluster(workspace, python, &options.pytest_flags)?)));
+        let cluster = upgrade::cluster(workspace, python, &options.pytest_flags)?;
+        suites.push(("upgrade".into(), Suite::Cluster(artifacts.clone().into(), cluster)));
     }
     // The shortest clusters are last, so that all jobs end together.
     suites.extend(clusters);
@@ -139,7 +148,7 @@ fn suites(
 }
 
 /// Returns the suites that failed. Each one's output is printed whole when it ends, unless they run one at a time.
-fn run_all(artifacts: &Artifacts, suites: Vec<(String, Suite)>, jobs: usize) -> Vec<String> {
+fn run_all(suites: Vec<(String, Suite)>, jobs: usize) -> Vec<String> {
     let jobs = jobs.min(suites.len());
     let (queue, failed) = (Mutex::new(suites.into_iter()), Mutex::new(Vec::new()));
     let next = || queue.lock().unwrap().next().filter(|_| !interrupted());
@@ -149,8 +158,7 @@ fn run_all(artifacts: &Artifacts, suites: Vec<(String, Suite)>, jobs: usize) -> 
                 while let Some((name, suite)) = next() {
                     progress(format!("Started: {name}"));
                     let began = Instant::now();
-                    let result =
-                        if jobs == 1 { run_one(artifacts, suite, None) } else { run_captured(artifacts, suite) };
+                    let result = if jobs == 1 { run_one(suite, None) } else { run_captured(suite) };
                     match result {
                         Ok(()) => progress(format!("Passed in {} s: {name}", began.elapsed().as_secs())),
                         Err(error) => {
@@ -165,16 +173,16 @@ fn run_all(artifacts: &Artifacts, suites: Vec<(String, Suite)>, jobs: usize) -> 
     failed.into_inner().unwrap()
 }
 
-fn run_captured(artifacts: &Artifacts, suite: Suite) -> Result<()> {
+fn run_captured(suite: Suite) -> Result<()> {
     let log = tempfile::NamedTempFile::new()?;
-    let result = run_one(artifacts, suite, Some(File::options().append(true).open(&log)?));
+    let result = run_one(suite, Some(File::options().append(true).open(&log)?));
     print!("{}", String::from_utf8_lossy(&fs::read(&log)?));
     result
 }
 
-fn run_one(artifacts: &Artifacts, suite: Suite, output: Option<File>) -> Result<()> {
+fn run_one(suite: Suite, output: Option<File>) -> Result<()> {
     let passed = match suite {
-        Suite::Cluster(options) => cluster::run(artifacts, options, output)? == 0,
+        Suite::Cluster(artifacts, options) => cluster::run(&artifacts, options, output)? == 0,
         Suite::Command(mut command) => {
             if let Some(output) = output {
                 command.stdout(output.try_clone()?).stderr(output);

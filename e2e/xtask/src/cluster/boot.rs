@@ -46,7 +46,7 @@ fn start(config: &NodeConfig) -> Result<()> {
     thread::scope(|scope| {
         let import = scope.spawn(|| containerd::import(&images));
         if config.node == 1 {
-            control_plane::start()?;
+            control_plane::start(&config.artifacts.kubernetes)?;
         }
         join(import)
     })?;
@@ -65,9 +65,8 @@ fn start(config: &NodeConfig) -> Result<()> {
 fn wait_until_ready(config: &NodeConfig) -> Result<()> {
     let timeout = format!("--timeout={}s", WAIT_TIMEOUT.as_secs());
     let node = format!("node/{}", config.node_name());
-    for state in ["--for=create", "--for=condition=Ready"] {
-        kubectl().args(["wait", state, &node, &timeout]).read()?;
-    }
+    wait_for("the node to register", || kubectl().args(["get", &node]).read())?;
+    kubectl().args(["wait", "--for=condition=Ready", &node, &timeout]).read()?;
     wait_for("the node to take pods", || {
         let found =
             kubectl().args(["get", &node, "serviceaccount/default", "configmap/kube-root-ca.crt", "-ojson"]).read()?;

@@ -64,7 +64,9 @@ fn start_one(name: &str, flags: &[&str]) -> Result<()> {
     service::start(name, cmd!(format!("{KIT_DIR}/bin/{name}")).args(flags), None)
 }
 
-pub fn start() -> Result<()> {
+pub fn start(kubernetes: &str) -> Result<()> {
+    // An API server refuses a gate that it does not know.
+    let gates = if kubernetes >= "1.34" { "SizeBasedListCostEstimate=false" } else { "" };
     start_one(
         "etcd",
         &[
@@ -95,7 +97,7 @@ pub fn start() -> Result<()> {
             "--enable-aggregator-routing",
             "--kubelet-preferred-address-types=InternalIP",
             "--enable-priority-and-fairness=false",
-            "--feature-gates=SizeBasedListCostEstimate=false",
+            &format!("--feature-gates={gates}"),
         ],
     )?;
     service::wait_until("kube-apiserver", || {
