@@ -58,6 +58,9 @@ pub const PRELOAD_LIBRARY: &str = "/run/gpushare/spawn-safe/libgpushare_preload.
 /// In the sidecar: the folder with the node's socket.
 pub const NODE_MOUNT: &str = "/run/gpushare/node";
 
+/// What `kubectl drain` needs on a GPU node. A share pod's `/dev/shm` is an `emptyDir`.
+pub const DRAIN_FLAGS: &str = "--ignore-daemonsets --delete-emptydir-data";
+
 /// The value of [`MEMORY_LIMIT_ENV`]. It has one entry, by ordinal: one bad entry makes CUDA ignore them all.
 pub fn memory_limit(mib: u64) -> String {
     format!("0={mib}M")

@@ -3,9 +3,18 @@ image:
   repository: gpushare
   # Empty: the chart's appVersion.
   tag: ""
+  # As sha256:..., in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 # Secrets of the release's namespace, as [{name: ...}]. The sidecar is pulled with its own pod's secrets.
 imagePullSecrets: []
+
+# Labels for every object of the chart, and for its pods. Changing one makes the keepers outdated.
+commonLabels: {}
+
+# Add the SecurityContextConstraints for the plugin and the keeper, and let OpenShift choose the scheduler's user.
+# null: if the cluster is OpenShift, which `helm template` cannot tell.
+openShift: null
 
 crds:
   # Install and upgrade the CRDs with the release. They stay after an uninstall, and so do your GpuShares.
@@ -57,9 +66,13 @@ operator:
   replicas: 2
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+  # Every pod of the chart also selects kubernetes.io/os=linux and kubernetes.io/arch=amd64.
   nodeSelector: {}
+  affinity: {}
   tolerations: []
   priorityClassName: ""
+  # Also for the Job that cleans up after an uninstall.
+  podAnnotations: {}
 
 webhook:
   # The operator's port for the API server. The firewall of a private GKE cluster already opens this one.
@@ -77,12 +90,17 @@ node:
   kubeletRoot: /var/lib/kubelet
   # The folder with the kubelet's registration socket. Most distributions keep it here even if they move the root.
   devicePluginDir: /var/lib/kubelet/device-plugins
+  # A node must match this too. The keeper leaves one that no longer does at once, which breaks its share pods.
+  nodeSelector: {}
+  # The same holds for this.
+  affinity: {}
   tolerations:
     - operator: Exists
 
 plugin:
   resources:
     requests: {cpu: 20m, memory: 128Mi}
+  podAnnotations: {}
 
 keeper:
   # How long a dead client's GPU descriptors are held, so that its kernels finish instead of breaking its neighbours.
@@ -90,9 +108,9 @@ keeper:
   holdSeconds: 5
   # The keeper has no limits: if it were killed, every MPS client on the node would break.
   requests: {cpu: 20m, memory: 256Mi}
+  podAnnotations: {}
 
-# The scheduler `gpushare`: the stock kube-scheduler, and beside it the operator's placement. Its pods go where the
-# operator's do.
+# The scheduler `gpushare`: the stock kube-scheduler, and beside it the operator's placement.
 scheduler:
   # Without it pods can fail on nodes with several GPUs, and placement, isolation and gpuModels have no effect.
   enabled: true
@@ -105,12 +123,33 @@ scheduler:
     repository: registry.k8s.io/kube-scheduler
     # Empty: the cluster's own version, as vX.Y.Z.
     tag: ""
+    # As sha256:..., in place of the tag. Change it whenever you upgrade Kubernetes.
+    digest: ""
     pullPolicy: IfNotPresent
   # For kube-scheduler.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
   placementResources:
     requests: {cpu: 20m, memory: 64Mi}
+  # Empty: the operator's.
+  nodeSelector: {}
+  # Empty: the operator's nodeAffinity.
+  affinity: {}
+  # Empty: the operator's.
+  tolerations: []
+  # Empty: the operator's.
+  priorityClassName: ""
+  podAnnotations: {}
+
+# NetworkPolicies for the chart's pods. The keeper's allows nothing.
+networkPolicy:
+  enabled: false
+  # Who may call the webhook, as a NetworkPolicy's peers. They must cover the API server. Empty: anyone.
+  webhookFrom: []
+  # Who may read the metrics, as a NetworkPolicy's peers. Empty: anyone.
+  metricsFrom: []
+  # Egress rules that let the pods reach the API server. Empty: DNS, and the ports 443, 6443, 8443 and 16443 of any host.
+  egress: []
 
 # Objects for a monitoring stack that you already run. The metrics themselves are always served.
 monitoring:

@@ -69,7 +69,8 @@ def memory_of(pod):
 def test_every_example_is_admitted_with_the_memory_that_it_asks_for(new_namespace, api):
     restricted, baseline = new_namespace(), new_namespace(BASELINE)
     admitted = {}
-    for file in EXAMPLES.rglob("*.yaml"):
+    # test_chart.py has those that install gpushare itself.
+    for file in sorted(set(EXAMPLES.rglob("*.yaml")) - set(EXAMPLES.glob("gitops/*"))):
         name, resources = str(file.relative_to(EXAMPLES)), manifests(file.read_text())
         ns = restricted if name in RESTRICTED else baseline
         admitted[name] = [memory_of(pod) for resource in resources for pod in admit(ns, resource)]

@@ -1,5 +1,5 @@
-//! `gpushare-operator clean-up`: after an uninstall, removes what Helm does not know of: node labels, GpuNodes and
-//! Leases.
+//! `gpushare-operator clean-up`: after an uninstall, removes what Helm does not know of: node labels, GpuNodes,
+//! Leases and the operator's ConfigMap.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use gpushare_api::{
 use k8s_openapi::api::{
     apps::v1::Deployment,
     coordination::v1::Lease,
-    core::v1::{Node, Pod},
+    core::v1::{ConfigMap, Node, Pod},
 };
 use kube::{
     Api, Client, ResourceExt,
@@ -20,7 +20,7 @@ use kube::{
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::{OPERATOR, controllers::node::set_keeper_label, write};
+use crate::{OPERATOR, controllers::node::set_keeper_label, uninstall_check, write};
 
 /// How long to wait for our pods. One on a node that is down is never removed.
 const POD_EXIT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,6 +52,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     let gpu_nodes = Api::<GpuNode>::all(client.clone());
     write::unless_gone(gpu_nodes.delete_collection(&now, &all)).await.context("delete the GpuNodes")?;
+    let config_maps = Api::<ConfigMap>::default_namespaced(client.clone());
+    write::unless_gone(config_maps.delete(uninstall_check::NAME, &now)).await.context("delete the ConfigMap")?;
     let leases = Api::<Lease>::default_namespaced(client);
     for name in options.leases.iter().map(String::as_str).chain([OPERATOR]) {
         write::unless_gone(leases.delete(name, &now)).await.with_context(|| format!("delete the Lease {name}"))?;

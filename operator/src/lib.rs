@@ -9,7 +9,8 @@
 //! 3. [`serve`] also runs the [`controllers`], on the replica that wins the `leader_election`. They write each
 //!    GpuShare's status and look after the GPU nodes.
 //!
-//! [`clean_up`] runs after an uninstall. The other modules are plumbing that these share.
+//! `uninstall_check` lets the webhook refuse an uninstall, and [`clean_up`] runs after one.
+//! The other modules are plumbing that these share.
 
 #![forbid(unsafe_code)]
 
@@ -24,6 +25,7 @@ pub mod process;
 mod quantity;
 mod request_limits;
 pub mod serve;
+mod uninstall_check;
 pub mod watch;
 pub mod webhook;
 mod write;

@@ -14,7 +14,7 @@ use crate::{
     admission::Settings,
     controllers::{Controllers, Indexes},
     leader_election::LeaderElection,
-    metrics, process,
+    metrics, process, uninstall_check,
     webhook::{self, CertificateRotation, NamespaceCache, Reviewer, TlsServer},
 };
 
@@ -63,6 +63,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         move || certificate.borrow().is_some() && namespaces.is_synced() && indexes.is_synced()
     };
 
+    tokio::spawn(uninstall_check::create(client.clone()));
     let mut tasks = JoinSet::new();
     tasks.spawn(metrics::serve(options.metrics_port, registry, is_ready));
     tasks.spawn(rotation.run(serving));

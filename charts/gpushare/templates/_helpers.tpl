@@ -10,9 +10,35 @@ app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
 app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}
 
+{{/* One part's selector, and the value commonLabels. */}}
+{{- define "gpushare.podLabels" -}}
+{{ include "gpushare.selector" . }}
+{{- range $name, $value := (index . 0).Values.commonLabels }}
+{{- if regexMatch "^app[.]kubernetes[.]io/(name|instance|component|version|managed-by)$" $name }}
+{{- fail (printf "commonLabels cannot have %s, which the chart sets itself: remove it" $name) }}
+{{- end }}
+{{ quote $name }}: {{ quote $value }}
+{{- end }}
+{{- end }}
+
+{{/* The metadata of one part's pod template: (list . "plugin" $annotations ...). The first to set an annotation wins. */}}
+{{- define "gpushare.podMetadata" -}}
+labels:
+  {{- include "gpushare.podLabels" . | nindent 2 }}
+{{- $annotations := dict }}
+{{- range slice . 2 | reverse }}
+{{- range $name, $value := . }}
+{{- $_ := set $annotations $name $value }}
+{{- end }}
+{{- end }}
+{{- with $annotations }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
 {{- define "gpushare.labels" -}}
 {{- $root := index . 0 -}}
-{{ include "gpushare.selector" . }}
+{{ include "gpushare.podLabels" . }}
 app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ $root.Release.Service }}
 {{- end }}
@@ -32,8 +58,25 @@ labels:
   {{- include "gpushare.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* An image's reference: (list .Values.image "default tag"). */}}
+{{- define "gpushare.imageReference" -}}
+{{- $image := first . -}}
+{{ $image.repository }}{{ with $image.digest }}@{{ . }}{{ else }}:{{ $image.tag | default (last $) }}{{ end }}
+{{- end }}
+
 {{- define "gpushare.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ include "gpushare.imageReference" (list .Values.image .Chart.AppVersion) }}
+{{- end }}
+
+{{/* A node selector from the values, narrowed to the nodes that can run the image unless it names a platform itself. */}}
+{{- define "gpushare.nodeSelector" -}}
+nodeSelector: {{ merge (dict) (. | default dict) (dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64") | toJson }}
+{{- end }}
+
+{{/* "true" on OpenShift, and otherwise nothing. */}}
+{{- define "gpushare.isOpenShift" -}}
+{{- $detected := .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+{{- if kindIs "bool" .Values.openShift | ternary .Values.openShift $detected }}true{{ end }}
 {{- end }}
 
 {{/* One part's service account, bound to the ClusterRole of the same name. */}}

@@ -14,24 +14,35 @@ imagePullSecrets:
 {{- end }}
 tolerations:
   {{- toYaml $root.Values.node.tolerations | nindent 2 }}
+{{- $selector := deepCopy ($root.Values.node.nodeSelector | default dict) }}
 {{- if $root.Values.driver.gpuOperator }}
-# The GPU Operator waits only for pods that have this key in their nodeSelector.
-nodeSelector:
-  nvidia.com/gpu.deploy.client: "true"
+{{- /* The GPU Operator waits only for pods that have this key in their nodeSelector. */}}
+{{- $_ := set $selector "nvidia.com/gpu.deploy.client" "true" }}
 {{- end }}
+{{ include "gpushare.nodeSelector" $selector }}
 affinity:
-  nodeAffinity:
-    requiredDuringSchedulingIgnoredDuringExecution:
-      nodeSelectorTerms:
-        {{- /* The GPU Operator gives its label another value while it replaces the driver. */}}
-        {{- range rest . }}
-        - matchExpressions:
-            - {key: {{ . }}, operator: In, values: ["true"]}
-            - {key: nvidia.com/gpu.deploy.client, operator: DoesNotExist}
-        - matchExpressions:
-            - {key: {{ . }}, operator: In, values: ["true"]}
-            - {key: nvidia.com/gpu.deploy.client, operator: In, values: ["true"]}
-        {{- end }}
+  {{- include "gpushare.nodeAffinity" . | nindent 2 }}
+{{- end }}
+
+{{/* The value node.affinity, with our requirements added to each of its terms. It takes the arguments of nodePod. */}}
+{{- define "gpushare.nodeAffinity" -}}
+{{- $affinity := deepCopy ((first .).Values.node.affinity | default dict) }}
+{{- $nodes := $affinity.nodeAffinity | default dict }}
+{{- $given := ($nodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms | default (list dict) }}
+{{- /* The GPU Operator gives its label another value while it replaces the driver. */}}
+{{- $driverLabel := "nvidia.com/gpu.deploy.client" }}
+{{- $driverStays := list (dict "key" $driverLabel "operator" "DoesNotExist") (dict "key" $driverLabel "operator" "In" "values" (list "true")) }}
+{{- $terms := list }}
+{{- range $label := rest . }}
+{{- range $driver := $driverStays }}
+{{- range $given }}
+{{- $ours := list (dict "key" $label "operator" "In" "values" (list "true")) $driver }}
+{{- $terms = append $terms (set (deepCopy .) "matchExpressions" (concat $ours (.matchExpressions | default list))) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+{{ set $affinity "nodeAffinity" $nodes | toYaml }}
 {{- end }}
 
 {{- define "gpushare.nodeContainer" -}}

@@ -7,16 +7,24 @@ capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Where the operator's pods may run, and how they get their image. */}}
+{{/*
+Where one part's pods may run, and how they get their image: (list . $itsValues). What it leaves empty is as for the
+operator, but for the affinity to other pods, which is usually about the operator's own replicas.
+*/}}
 {{- define "gpushare.operator.scheduling" -}}
-nodeSelector: {{ merge (dict) .Values.operator.nodeSelector (dict "kubernetes.io/os" "linux") | toJson }}
-{{- with .Values.operator.tolerations }}
+{{- $own := last . }}
+{{- $operator := (first .).Values.operator -}}
+{{ include "gpushare.nodeSelector" ($own.nodeSelector | default $operator.nodeSelector) }}
+{{- with $own.affinity | default (pick ($operator.affinity | default dict) "nodeAffinity") }}
+affinity: {{ toJson . }}
+{{- end }}
+{{- with $own.tolerations | default $operator.tolerations }}
 tolerations: {{ toJson . }}
 {{- end }}
-{{- with .Values.operator.priorityClassName }}
+{{- with $own.priorityClassName | default $operator.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
-{{- with .Values.imagePullSecrets }}
+{{- with (first .).Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}

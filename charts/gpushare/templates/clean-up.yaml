@@ -34,6 +34,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   # The Leases that the operator and the scheduler made.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: {{ append $leases "gpushare-operator" | toJson }}, verbs: [delete]}
+  # The operator's ConfigMap, which only Helm's own uninstall has deleted by now.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ include "gpushare.name" (list . "uninstall-check") }}], verbs: [delete]}
 {{- range $kind, $metadata := dict "ClusterRole" "gpushare.clusterMetadata" "Role" "gpushare.metadata" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -44,6 +46,17 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+{{- if (.Values.networkPolicy).enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "gpushare.metadata" $part | nindent 2 }}
+  {{- include "gpushare.cleanUp.hook" . | nindent 2 }}
+spec:
+  {{- include "gpushare.networkPolicy.subject" $part | nindent 2 }}
+  {{- include "gpushare.networkPolicy.egress" . | nindent 2 }}
 {{- end }}
 ---
 apiVersion: batch/v1
@@ -57,14 +70,13 @@ spec:
   activeDeadlineSeconds: 180
   template:
     metadata:
-      labels:
-        {{- include "gpushare.selector" $part | nindent 8 }}
-      # A mesh's proxy would keep the Job from finishing.
-      annotations: {sidecar.istio.io/inject: "false", linkerd.io/inject: disabled}
+      {{- /* A mesh's proxy would keep the Job from finishing. */}}
+      {{- $noMesh := dict "sidecar.istio.io/inject" "false" "linkerd.io/inject" "disabled" }}
+      {{- include "gpushare.podMetadata" (concat $part (list $noMesh .Values.operator.podAnnotations)) | nindent 6 }}
     spec:
       restartPolicy: Never
       serviceAccountName: {{ $name }}
-      {{- include "gpushare.operator.scheduling" . | nindent 6 }}
+      {{- include "gpushare.operator.scheduling" (list . dict) | nindent 6 }}
       containers:
         - name: clean-up
           image: {{ include "gpushare.image" . | quote }}

@@ -11,10 +11,12 @@ spec:
     type: OnDelete
   template:
     metadata:
-      labels:
-        {{- include "gpushare.selector" (list . "keeper") | nindent 8 }}
+      {{- include "gpushare.podMetadata" (list . "keeper" .Values.keeper.podAnnotations) | nindent 6 }}
     spec:
       {{- include "gpushare.nodePod" (list . "gpushare.dev/enabled" "gpushare.dev/keeper") | nindent 6 }}
+      {{- if include "gpushare.isOpenShift" . }}
+      serviceAccountName: {{ include "gpushare.name" (list . "keeper") }}
+      {{- end }}
       automountServiceAccountToken: false
       containers:
         - name: keeper

@@ -35,6 +35,8 @@ rules:
   # Leader election: one replica at a time runs the controllers. A replica of release 0.1 needs update during an upgrade.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, patch, update]}
+  # The ConfigMap by which it learns of an uninstall.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ include "gpushare.name" (list . "uninstall-check") }}], verbs: [create, patch]}
   # A replica's CA is dropped once its pod is gone.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   # The keeper's newest revision tells which keepers are outdated.

@@ -14,11 +14,10 @@ spec:
       {{- include "gpushare.selector" $part | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "gpushare.selector" $part | nindent 8 }}
+      {{- include "gpushare.podMetadata" (append $part .Values.operator.podAnnotations) | nindent 6 }}
     spec:
       serviceAccountName: {{ include "gpushare.name" $part }}
-      {{- include "gpushare.operator.scheduling" . | nindent 6 }}
+      {{- include "gpushare.operator.scheduling" (list . .Values.operator) | nindent 6 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

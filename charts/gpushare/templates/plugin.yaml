@@ -12,8 +12,7 @@ spec:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
     metadata:
-      labels:
-        {{- include "gpushare.selector" (list . "plugin") | nindent 8 }}
+      {{- include "gpushare.podMetadata" (list . "plugin" .Values.plugin.podAnnotations) | nindent 6 }}
     spec:
       {{- include "gpushare.nodePod" (list . "gpushare.dev/enabled") | nindent 6 }}
       serviceAccountName: {{ include "gpushare.name" (list . "plugin") }}

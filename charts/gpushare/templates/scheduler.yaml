@@ -2,8 +2,9 @@
 {{- $part := list . "scheduler" }}
 {{- $name := include "gpushare.name" $part }}
 {{- $config := include "gpushare.scheduler.config" . }}
-{{- /* Managed clusters add a suffix to their version that no image has. */}}
-{{- $tag := .Values.scheduler.image.tag | default (regexFind "^v[0-9]+[.][0-9]+[.][0-9]+" .Capabilities.KubeVersion.Version) }}
+{{- /* Managed clusters add a suffix to their version that no image has, and Argo CD may leave out the patch number. */}}
+{{- $version := semver .Capabilities.KubeVersion.Version }}
+{{- $tag := printf "v%d.%d.%d" $version.Major $version.Minor $version.Patch }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -25,14 +26,11 @@ spec:
       {{- include "gpushare.selector" $part | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "gpushare.selector" $part | nindent 8 }}
-      annotations:
-        checksum/config: {{ sha256sum $config }}
-        kubectl.kubernetes.io/default-container: placement
+      {{- $annotations := dict "checksum/config" (sha256sum $config) "kubectl.kubernetes.io/default-container" "placement" }}
+      {{- include "gpushare.podMetadata" (concat $part (list $annotations .Values.scheduler.podAnnotations)) | nindent 6 }}
     spec:
       serviceAccountName: {{ $name }}
-      {{- include "gpushare.operator.scheduling" . | nindent 6 }}
+      {{- include "gpushare.operator.scheduling" (list . .Values.scheduler) | nindent 6 }}
       terminationGracePeriodSeconds: 5
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -66,7 +64,7 @@ spec:
           securityContext:
             {{- include "gpushare.operator.securityContext" . | nindent 12 }}
         - name: kube-scheduler
-          image: {{ printf "%s:%s" .Values.scheduler.image.repository $tag | quote }}
+          image: {{ include "gpushare.imageReference" (list .Values.scheduler.image $tag) | quote }}
           imagePullPolicy: {{ .Values.scheduler.image.pullPolicy }}
           command: [kube-scheduler, --config=/etc/gpushare/config.yaml, --secure-port=0]
           volumeMounts:
@@ -74,7 +72,10 @@ spec:
           resources: {{ toJson .Values.scheduler.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
+            {{- /* Its image runs as root. OpenShift assigns a user, and refuses any other. */}}
+            {{- if not (include "gpushare.isOpenShift" .) }}
             runAsUser: 65532
+            {{- end }}
             {{- include "gpushare.operator.securityContext" . | nindent 12 }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}

@@ -58,10 +58,18 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 10
     rules:
-      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [configmaps], scope: Namespaced}
+      - {operations: [CREATE, DELETE], apiGroups: [""], apiVersions: [v1], resources: [configmaps], scope: Namespaced}
     namespaceSelector:
       matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
     objectSelector:
-      matchLabels:
-        {{- include "gpushare.selector" (list . "uninstall-guard") | nindent 8 }}
+      matchLabels: {app.kubernetes.io/name: gpushare, app.kubernetes.io/component: uninstall-check}
+    matchConditions:
+      {{- /*
+      Argo CD starts an uninstall by creating the hook, Helm by deleting the operator's ConfigMap, and the manual's steps
+      for kubectl by a dry run of that. If the hook itself is deleted, it is by `kubectl delete -f`, which nothing stops.
+      */}}
+      - name: starts-an-uninstall
+        expression: >-
+          request.operation == 'CREATE' ? object.metadata.?annotations['helm.sh/hook'].hasValue()
+          : request.dryRun || !oldObject.metadata.?annotations['helm.sh/hook'].hasValue()
   {{- end }}

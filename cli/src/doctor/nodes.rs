@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use gpushare_api::{
     condition::{self, READY},
-    names::{ENABLED_LABEL, MODE_LABEL},
+    names::{DRAIN_FLAGS, ENABLED_LABEL, MODE_LABEL},
     node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
     reason::{NodeReadyReason, SharingReason},
 };
@@ -200,9 +200,10 @@ fn mps(facts: &InspectedNode) -> Vec<Finding> {
         let cure = "set the chart's keeper.holdSeconds above 0, on Linux 5.6 or later with ptrace allowed to root";
         Check::Mps.warning("NoKillProtection", format!("a killed pod can break its neighbours. {why}"), cure)
     });
-    let outdated = facts
-        .false_condition(KEEPER_UP_TO_DATE)
-        .map(|(_, why)| Check::Mps.warning("KeeperOutdated", why, format!("drain {} when it suits you", facts.name)));
+    let outdated = facts.false_condition(KEEPER_UP_TO_DATE).map(|(_, why)| {
+        let cure = format!("when it suits you, run `kubectl drain {} {DRAIN_FLAGS}`", facts.name);
+        Check::Mps.warning("KeeperOutdated", why, cure)
+    });
     faults.chain(unprotected).chain(outdated).collect()
 }
 

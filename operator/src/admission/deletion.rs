@@ -21,7 +21,8 @@ pub fn uninstall_refusal<'a>(share_pods: impl Iterator<Item = &'a Key>) -> Optio
     (!pods.is_empty()).then(|| {
         format!(
             "uninstalling gpushare would break the GPU processes of {} running share pod(s): {}. Delete them first, or \
-             run `helm upgrade --reuse-values --set uninstall.force=true` and then uninstall",
+             give the chart the value uninstall.force=true (with Helm: `helm upgrade --reuse-values --set \
+             uninstall.force=true`) and then uninstall",
             pods.len(),
             names.join(", ")
         )

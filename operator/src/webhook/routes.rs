@@ -62,6 +62,12 @@ struct Deletion {
     old_object: Deleted,
 }
 
+/// A request whose object does not matter.
+#[derive(Deserialize)]
+struct AnyRequest {
+    uid: String,
+}
+
 #[derive(Deserialize)]
 struct Deleted {
     metadata: ObjectMeta,
@@ -110,7 +116,7 @@ async fn share_deletion(State(context): State<Arc<Context>>, Json(review): Json<
     answer(review.request.uid, json!({"allowed": true, "warnings": warning.as_slice()}))
 }
 
-async fn uninstall(State(context): State<Arc<Context>>, Json(review): Json<Review<Deletion>>) -> Json<Value> {
+async fn uninstall(State(context): State<Arc<Context>>, Json(review): Json<Review<AnyRequest>>) -> Json<Value> {
     let refusal = deletion::uninstall_refusal(context.reviewer.indexes.nodes().mps_clients());
     answer(review.request.uid, refusal.map_or(json!({"allowed": true}), refused))
 }

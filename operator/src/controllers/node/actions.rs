@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use gpushare_api::{condition::Verdict, reason::KeeperReason};
+use gpushare_api::{condition::Verdict, names::DRAIN_FLAGS, reason::KeeperReason};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use crate::watch::Key;
@@ -124,8 +124,10 @@ fn keeper_verdict(is_newest: bool, is_busy: bool) -> Verdict {
         (false, false) => Verdict::no(KeeperReason::Replacing, "the keeper is being replaced"),
         (false, true) => Verdict::no(
             KeeperReason::WaitingForPods,
-            "replacing the keeper would break every GPU process on the node, so it is waiting until the node has no \
-             share pods: drain the node to have it now",
+            format!(
+                "replacing the keeper would break every GPU process on the node, so it is waiting until the node has \
+                 no share pods: to have it now, run `kubectl drain {DRAIN_FLAGS}` on the node"
+            ),
         ),
     }
 }
