@@ -8,6 +8,8 @@ pub const ENABLED_LABEL: &str = "gpushare.dev/enabled";
 pub const MODE_LABEL: &str = "gpushare.dev/mode";
 /// Node label, kept by the operator: `true` keeps the keeper on a node that still has MPS clients.
 pub const KEEPER_LABEL: &str = "gpushare.dev/keeper";
+/// Node annotation: the UUIDs, with commas between, of failed GPUs that are no longer to be reported.
+pub const REMOVED_GPUS_ANNOTATION: &str = "gpushare.dev/removed-gpus";
 
 /// Label of the chart's own pods: which part of gpushare they are.
 pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";

@@ -59,7 +59,7 @@ pub struct GpuNodeStatus {
     /// The GPUs at a glance.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
-    /// The GPUs, by index.
+    /// The GPUs, by index. One that has vanished stays here as Failed.
     #[serde(default)]
     pub gpus: Vec<Gpu>,
 }
@@ -152,6 +152,9 @@ pub struct Tenant {
     /// The container's share of the GPU's memory. Absent when it holds the whole GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit_gib: Option<u32>,
+    /// The resource under which the container holds the whole GPU, if the node no longer offers that resource.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub former_resource: Option<String>,
     /// The cap in force on each process's streaming multiprocessors. Absent when the container holds the whole GPU, or
     /// sets a cap of its own that cannot be read from its pod.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -3,8 +3,14 @@
 use gpushare_api::{compute_limit::Chip, node::Health};
 use gpushare_node::{gpu::GpuInfo, monitor::GpuStatus};
 use proptest::test_runner::{Config, RngSeed};
+use serde_json::json;
 
-use crate::state::{ContainerAllocation, State};
+use crate::{
+    checkpoint::Checkpoint,
+    pod_resources::KubeletRecord,
+    proto::pod_resources::{ContainerDevices, ContainerResources, PodResources},
+    state::{ContainerAllocation, State},
+};
 
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), ..Config::default() }
@@ -46,4 +52,24 @@ pub fn serving(count: u32, allocations: Vec<ContainerAllocation>) -> State {
         allocations: Some(allocations),
         ..State::default()
     }
+}
+
+/// A pod of the namespace `team` as the kubelet lists it before it has any device.
+pub fn listed_pod(name: &str) -> PodResources {
+    PodResources { name: name.into(), namespace: "team".into(), containers: Vec::new() }
+}
+
+/// Takes a pod, whose UID is its name, a container, a resource and its device IDs.
+pub fn kubelet_record(devices: &[(&str, &str, &str, &[&str])]) -> KubeletRecord {
+    let (mut listed, mut entries) = (Vec::new(), Vec::new());
+    for &(pod, container, resource, ids) in devices {
+        let device = |id: &&str| ContainerDevices { resource_name: resource.into(), device_ids: vec![(*id).into()] };
+        let containers = vec![ContainerResources { name: container.into(), devices: ids.iter().map(device).collect() }];
+        listed.push(PodResources { containers, ..listed_pod(pod) });
+        entries.push(
+            json!({"PodUID": pod, "ContainerName": container, "ResourceName": resource, "DeviceIDs": {"-1": ids}}),
+        );
+    }
+    let file = json!({"Data": {"PodDeviceEntries": entries}}).to_string();
+    KubeletRecord { listed, checkpoint: Checkpoint::parse(file.as_bytes()).unwrap() }
 }

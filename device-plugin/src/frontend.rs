@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use gpushare_api::{pod, reason::EventReason};
+use gpushare_api::reason::EventReason;
 use gpushare_node::{
     allocation::{Allocation, AllocationId},
     gpu::GpuInfo,
@@ -40,7 +40,7 @@ impl Frontend for KubernetesFrontend {
     }
 
     fn is_active(&self, pod_uid: &str) -> bool {
-        self.plugin.pods.find(|pod| pod.metadata.uid.as_deref() == Some(pod_uid) && !pod::has_ended(pod)).is_some()
+        self.plugin.is_active(pod_uid)
     }
 
     fn publish(&mut self, status: &GpuStatus) {

@@ -1,15 +1,13 @@
 //! Waits for the NVIDIA driver, starts a monitor for each GPU, and then registers the resources with the kubelet.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Context;
 use gpushare_node::{
     driver::Driver,
     gpu::GpuInfo,
     health_check::WholeGpuCheck,
     monitor::{self, Backends},
     nvml::{Nvml, NvmlLibrary},
-    spawn_safe,
 };
 use tokio::{
     task::block_in_place,
@@ -28,17 +26,14 @@ use crate::{
 
 /// Between two attempts to load the driver, or to read a GPU that could not be read.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// How long registration waits for the first health checks, so that the kubelet's first device list is accurate.
+/// How long an idle node waits for the first health checks, so that the kubelet's first device list is accurate.
 const FIRST_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
-    let config = &plugin.config;
-    let spawn_safe = spawn_safe::install(&config.spawn_safe_dir, &config.state_dir.spawn_safe_dir())
-        .with_context(|| format!("copying {} to the node", config.spawn_safe_dir.display()))?;
+pub async fn serve(plugin: Arc<Plugin>, spawn_safe: PathBuf) -> anyhow::Result<()> {
     let (driver, nvml) = wait_for_driver(&plugin).await;
     let mut changes = plugin.state.subscribe();
     // A GPU is not touched before it is known who holds it, and whether another plugin hands it out.
-    changes.wait_for(|state| state.node_uid.is_some() && state.allocations.is_some()).await?;
+    changes.wait_for(|state| state.node_checked && state.allocations.is_some()).await?;
 
     let mut tasks = Tasks::new();
     let mut unread: BTreeSet<u32> = (0..nvml.gpu_count()?).collect();
@@ -57,8 +52,11 @@ pub async fn serve(plugin: Arc<Plugin>) -> anyhow::Result<()> {
         }
         if std::mem::take(&mut first_round) {
             plugin.update(|state| &mut state.gpus_listed, true);
-            let all_checked = changes.wait_for(|state| state.gpus.values().all(|gpu| gpu.first_check_done));
-            let _ = timeout(FIRST_CHECK_TIMEOUT, all_checked).await;
+            // A kubelet that restarts before the registration can fail the pods that hold a GPU.
+            let may_register = changes.wait_for(|state| {
+                !state.allocations().is_empty() || state.gpus.values().all(|gpu| gpu.first_check_done)
+            });
+            let _ = timeout(FIRST_CHECK_TIMEOUT, may_register).await;
             for resource in Resource::ALL {
                 let (plugin, driver, spawn_safe) = (plugin.clone(), driver.clone(), spawn_safe.clone());
                 let service = Service { plugin, resource, driver, spawn_safe };

@@ -3,7 +3,8 @@
 //!
 //! [`run`] starts a set of tasks that share one `state`. These write to it:
 //!
-//! - `watch` follows the node and its pods, and asks `pod_resources` which container has which GPU.
+//! - `watch` follows the node and its pods, and asks `pod_resources` which container has which GPU. The kubelet's
+//!   answer and its `checkpoint` are enough while the API server is down.
 //! - `gpus` starts a monitor for each GPU, and `frontend` stores each monitor's status. `cgroup` tells a monitor which
 //!   container a process is in.
 //!
@@ -13,6 +14,8 @@
 //! - `report` writes the GpuNode, events and metrics.
 //! - `sidecar_socket` tells each pod's sidecar about its GPU.
 //!
+//! `state_files` restores the plugin's files on the node if they are deleted.
+//!
 //! For a new pod the kubelet calls `GetPreferredAllocation` and `Allocate` once. Before every start of a container it
 //! calls `PreStartContainer`, which returns when the GPU's monitor says that the container may start.
 
@@ -20,6 +23,7 @@
 
 pub mod allocation;
 mod cgroup;
+mod checkpoint;
 pub mod config;
 #[cfg(test)]
 mod fixtures;
@@ -32,5 +36,6 @@ mod report;
 pub mod run;
 mod sidecar_socket;
 mod state;
+mod state_files;
 mod tasks;
 mod watch;

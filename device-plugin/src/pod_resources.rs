@@ -5,16 +5,33 @@ use std::{path::Path, time::Duration};
 use anyhow::Context;
 use tonic::Code;
 
-use crate::proto::{
-    connect,
-    pod_resources::{ListPodResourcesRequest, PodResources, pod_resources_lister_client::PodResourcesListerClient},
+use crate::{
+    checkpoint::Checkpoint,
+    config::Config,
+    proto::{
+        connect,
+        pod_resources::{ListPodResourcesRequest, PodResources, pod_resources_lister_client::PodResourcesListerClient},
+    },
 };
 
 /// The kubelet allows 100 requests a second, to all of the node's callers together.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const RETRIES: u32 = 25;
 
-pub async fn list(socket: &Path) -> anyhow::Result<Vec<PodResources>> {
+/// What the kubelet knows of its pods' devices.
+#[derive(Debug, Default)]
+pub struct KubeletRecord {
+    /// Every pod that it runs or is admitting, with or without devices.
+    pub listed: Vec<PodResources>,
+    pub checkpoint: Checkpoint,
+}
+
+pub async fn read(config: &Config) -> anyhow::Result<KubeletRecord> {
+    let listed = list(&config.pod_resources_socket).await?;
+    Ok(KubeletRecord { listed, checkpoint: Checkpoint::read(&config.device_plugin_dir) })
+}
+
+async fn list(socket: &Path) -> anyhow::Result<Vec<PodResources>> {
     let channel = connect(socket).await.with_context(|| format!("reaching {}", socket.display()))?;
     let mut client = PodResourcesListerClient::new(channel);
     let mut retries = 0..RETRIES;

@@ -19,6 +19,7 @@ use crate::{
     report::{compute_limits, metrics, writer},
     sidecar_socket,
     state::{Plugin, State},
+    state_files::StateFiles,
     tasks::{Tasks, endless, first_failure},
     watch::{node, pods},
 };
@@ -29,15 +30,15 @@ const SCHEDULER_DELAY: Duration = Duration::from_secs(1);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn run(config: Config) -> anyhow::Result<()> {
-    let _lock = config.state_dir.lock("plugin").context("taking the node's plugin lock")?;
+    let files = StateFiles::create(&config)?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let outcome = runtime.block_on(serve(config));
+    let outcome = runtime.block_on(serve(config, files));
     // A call into a hung driver must not keep the process alive.
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
 }
 
-async fn serve(config: Config) -> anyhow::Result<()> {
+async fn serve(config: Config, files: StateFiles) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let client = kube::Client::try_default().await.context("reading the service account")?;
     let (pods, pod_writer) = reflector::store();
@@ -54,7 +55,8 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     tasks.spawn(metrics::serve(plugin.clone(), stored.clone()));
     tasks.spawn(compute_limits::warn(plugin.clone(), stored.clone()));
     tasks.spawn(sidecar_socket::serve(plugin.clone(), stored.clone()));
-    tasks.spawn(gpus::serve(plugin.clone()));
+    tasks.spawn(gpus::serve(plugin.clone(), files.spawn_safe.clone()));
+    tasks.spawn(files.keep());
 
     tokio::select! {
         failure = first_failure(&mut tasks) => return failure,

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use gpushare_api::node::Mode;
+use gpushare_api::{
+    node::{Health, Mode},
+    pod,
+};
 use gpushare_node::{
     allocation::{Allocation, AllocationId},
     monitor::{GpuStatus, StartGate},
@@ -26,6 +29,13 @@ pub struct Plugin {
 }
 
 impl Plugin {
+    /// False once the pod has finished or was deleted. One that holds a GPU is active even if the watch lacks it.
+    pub fn is_active(&self, pod_uid: &str) -> bool {
+        let is_unwatched = |held: &ContainerAllocation| held.settings_unknown && held.pod_uid == pod_uid;
+        self.state.borrow().allocations().iter().any(is_unwatched)
+            || self.pods.find(|pod| pod.metadata.uid.as_deref() == Some(pod_uid) && !pod::has_ended(pod)).is_some()
+    }
+
     /// Changes the state, and wakes its readers only if that made a difference.
     pub fn update<T: PartialEq>(&self, part: impl FnOnce(&mut State) -> &mut T, value: T) {
         self.state.send_if_modified(|state| {
@@ -43,6 +53,12 @@ pub struct State {
     pub driver: Option<Result<String, String>>,
     /// The node's UID, once it has been seen.
     pub node_uid: Option<String>,
+    /// Other device plugins have been looked for, with or without the API server.
+    pub node_checked: bool,
+    /// The allocations have been joined with the API server's pods at least once.
+    pub pods_listed: bool,
+    /// The GpuNode has said `Ready` for this run of the plugin.
+    pub has_served: bool,
     /// The GpuNode's UID, once it exists.
     pub gpu_node_uid: Option<String>,
     pub fixed_mode: Option<Mode>,
@@ -55,6 +71,10 @@ pub struct State {
     pub gpus_listed: bool,
     /// By index.
     pub gpus: BTreeMap<u32, GpuStatus>,
+    /// The GPUs that the node should have and NVML does not show. They have no monitor.
+    pub missing_gpus: Vec<GpuStatus>,
+    /// The UUIDs of failed GPUs that an administrator has removed.
+    pub removed_gpus: Vec<String>,
     /// `None` until the kubelet has been asked.
     pub allocations: Option<Vec<ContainerAllocation>>,
     /// The latest events of each pod, by UID, for its sidecar's log.
@@ -75,8 +95,23 @@ impl State {
         self.allocations.as_deref().unwrap_or_default()
     }
 
+    /// While another plugin hands out the GPUs, the pods that hold them under another resource are its own.
     pub fn allocations_on<'a>(&'a self, gpu: &'a str) -> impl Iterator<Item = &'a ContainerAllocation> {
-        self.allocations().iter().filter(move |allocation| allocation.gpu == gpu)
+        let is_ours =
+            |allocation: &ContainerAllocation| self.other_plugin.is_none() || allocation.former_resource.is_none();
+        self.allocations().iter().filter(move |allocation| allocation.gpu == gpu && is_ours(allocation))
+    }
+
+    /// The GPUs that the GpuNode and the metrics show, by index.
+    pub fn reported_gpus(&self) -> Vec<&GpuStatus> {
+        let is_removed = |gpu: &GpuStatus| {
+            let uuid = &gpu.info.uuid;
+            gpu.health == Health::Failed && self.removed_gpus.contains(uuid) && self.allocations_on(uuid).count() == 0
+        };
+        let missing = self.missing_gpus.iter().filter(|gpu| self.gpu(&gpu.info.uuid).is_none());
+        let mut gpus: Vec<_> = self.gpus.values().chain(missing).filter(|gpu| !is_removed(gpu)).collect();
+        gpus.sort_by_key(|gpu| gpu.info.index);
+        gpus
     }
 
     pub fn gpu(&self, uuid: &str) -> Option<&GpuStatus> {
@@ -96,6 +131,10 @@ pub struct ContainerAllocation {
     pub container_id: Option<String>,
     /// `None` for the whole GPU.
     pub gib: Option<u32>,
+    /// The resource under which it holds a whole GPU, if that is not the one that the plugin offers.
+    pub former_resource: Option<String>,
+    /// Its pod has not been read from the API server, so the fields below have their defaults.
+    pub settings_unknown: bool,
     pub share: Option<String>,
     pub compute_limit: LimitSource,
     /// The share's `memoryPerProcess`.

@@ -23,7 +23,8 @@ fn files(root: &Path, dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// Copies `source` into a folder of `store` that is named after its content, and returns that folder.
+/// Copies `source` into a folder of `store` that is named after its content, and returns that folder. Files that are
+/// there already stay as they are.
 ///
 /// A pod keeps the copy that it started with: an upgrade never changes modules under a running Python.
 pub fn install(source: &Path, store: &Path) -> io::Result<PathBuf> {
@@ -33,18 +34,20 @@ pub fn install(source: &Path, store: &Path) -> io::Result<PathBuf> {
         (file, fs::read(source.join(file))?).hash(&mut content);
     }
     let target = store.join(format!("{:016x}", content.finish()));
-    if target.exists() {
-        return Ok(target);
+    // The folder is filled in place: a container may have mounted it while it was empty.
+    for file in files.iter().filter(|file| !target.join(file).exists()) {
+        let (to, draft) = (target.join(file), target.with_extension("partial"));
+        fs::create_dir_all(to.parent().unwrap_or(&target))?;
+        fs::copy(source.join(file), &draft)?;
+        File::open(&draft)?.sync_all()?;
+        fs::rename(draft, to)?;
     }
-    let draft = target.with_extension("draft");
-    for file in &files {
-        let (from, to) = (source.join(file), draft.join(file));
-        fs::create_dir_all(to.parent().unwrap_or(&draft))?;
-        fs::copy(&from, &to)?;
-        File::open(&to)?.sync_all()?;
-    }
-    fs::rename(draft, &target)?;
     Ok(target)
+}
+
+/// The path of every file in a folder that [`install`] returned.
+pub fn installed_files(target: &Path) -> io::Result<Vec<PathBuf>> {
+    files(Path::new(""), target)
 }
 
 #[cfg(test)]

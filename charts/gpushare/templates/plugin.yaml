@@ -36,6 +36,11 @@ spec:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           ports:
             - {name: metrics, containerPort: 8080}
+          # Ready once its GpuNode has been ready, so a rollout stops at a plugin that does not serve.
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
           resources:
             {{- toYaml .Values.plugin.resources | nindent 12 }}
           volumeMounts:

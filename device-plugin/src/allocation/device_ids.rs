@@ -11,6 +11,11 @@ pub fn gpu_of(id: &str) -> &str {
     id.split_once("::").map_or(id, |(gpu, _)| gpu)
 }
 
+/// Whether this has the form of a GPU's UUID: `GPU-` and 36 characters.
+pub fn is_uuid(text: &str) -> bool {
+    text.strip_prefix("GPU-").is_some_and(|rest| rest.len() == 36)
+}
+
 /// How many of the IDs lie on each GPU.
 pub fn count_by_gpu(ids: &[String]) -> BTreeMap<&str, u32> {
     let mut counts = BTreeMap::new();

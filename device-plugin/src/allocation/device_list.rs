@@ -57,7 +57,9 @@ pub fn devices(state: &State, resource: Resource) -> Vec<(String, bool)> {
         let held = state.allocations_on(uuid).any(|allocation| allocation.mode() == mode);
         let wanted = state.other_plugin.is_none() && state.only_mode().is_none_or(|fixed| fixed == mode);
         if held || wanted {
-            let healthy = gpu.health != Health::Failed && (gpu.has_passed_check || held);
+            // The kubelet counts each resource by itself, and would hand out the GPU again under its new name.
+            let is_taken = mode == Mode::Whole && state.allocations_on(uuid).any(|held| held.former_resource.is_some());
+            let healthy = gpu.health != Health::Failed && (gpu.has_passed_check || held) && !is_taken;
             match mode {
                 Mode::Shared => {
                     devices.extend((0..gpu.info.shareable_gib()).map(|n| (device_ids::unit(uuid, n), healthy)))
@@ -96,6 +98,16 @@ mod tests {
         let mut state = serving(2, vec![allocation("a", Some(4))]);
         state.gpus.values_mut().for_each(|gpu| gpu.has_passed_check = false);
         assert_eq!(counts(&state), [(30, 15), (2, 0)]);
+    }
+
+    #[test]
+    fn a_gpu_that_is_held_under_a_former_name_is_not_offered_under_the_new_one() {
+        let mut held = allocation("a", None);
+        held.former_resource = Some("nvidia.com/gpu".into());
+        let mut state = serving(2, vec![held]);
+        assert_eq!(counts(&state)[1], (2, 1));
+        state.other_plugin = Some("another".into());
+        assert_eq!(counts(&state), [(0, 0); 2], "it is the other plugin's pod");
     }
 
     #[test]

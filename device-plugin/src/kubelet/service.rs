@@ -22,7 +22,7 @@ use crate::{
     pod_resources,
     proto::device_plugin::{device_plugin_server::DevicePlugin, *},
     state::{ContainerAllocation, Plugin},
-    watch::pods,
+    watch::{allocations, pods},
 };
 
 pub const OPTIONS: DevicePluginOptions =
@@ -65,22 +65,16 @@ impl Service {
 
     /// The node's pods and allocations at this moment or, if they cannot be had, as last seen: an error here would fail
     /// the pod permanently.
-    async fn pods_and_allocations(&self) -> (Vec<Pod>, Vec<ContainerAllocation>) {
+    async fn pods_and_allocations(&self, size: u32) -> (Vec<Pod>, Vec<ContainerAllocation>) {
         let plugin = &self.plugin;
-        let (pods, entries) =
-            tokio::join!(pods::list_uncached(plugin), pod_resources::list(&plugin.config.pod_resources_socket));
-        let pods = pods.unwrap_or_else(|error| {
-            warn!("{error:#}");
-            plugin.pods.state().iter().map(|pod| Pod::clone(pod)).collect()
-        });
-        let allocations = match entries {
-            Ok(entries) => pods::join(&entries, pods.iter(), &plugin.config.whole_resource),
-            Err(error) => {
-                warn!("{error:#}");
-                plugin.state.borrow().allocations().to_vec()
-            }
-        };
-        (pods, allocations)
+        let record = pod_resources::read(&plugin.config).await.inspect_err(|error| warn!("{error:#}")).ok();
+        let pods = pods::at_admission(plugin, record.as_ref().unwrap_or(&Default::default()), self.name(), size).await;
+        let mut known = plugin.state.borrow().allocations().to_vec();
+        if let Some(record) = record {
+            known.retain(|allocation| allocation.settings_unknown);
+            known.extend(allocations::join(&record, pods.iter(), &plugin.config.whole_resource));
+        }
+        (pods, known)
     }
 
     async fn preferred_devices(&self, request: ContainerPreferredAllocationRequest) -> Result<Vec<String>, Status> {
@@ -96,7 +90,7 @@ impl Service {
             .cloned()
             .collect();
         if let Some(mode) = self.resource.mode() {
-            let (pods, allocations) = self.pods_and_allocations().await;
+            let (pods, allocations) = self.pods_and_allocations(size).await;
             let state = self.plugin.state.borrow();
             let candidate = |(gpu, available): (&str, u32)| {
                 let in_other_mode =

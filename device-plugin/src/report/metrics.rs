@@ -67,7 +67,7 @@ impl Scrape {
         let protected = status::protection(state).and_then(|verdict| flag(verdict.holds));
         let mut scrape =
             Self { node: vec![(node_labels.clone(), [flag(status.is_open()), protected])], ..Self::default() };
-        for (gpu, monitored) in status.gpus.iter().zip(state.gpus.values()) {
+        for (gpu, monitored) in status.gpus.iter().zip(state.reported_gpus()) {
             let labels =
                 [node_labels.clone(), vec![("gpu", gpu.uuid.clone()), ("gpu_index", gpu.index.to_string())]].concat();
             let capacity = gpu.memory_mib as f64 * MIB;
@@ -138,6 +138,10 @@ impl Collector for Scrape {
 
 pub async fn serve(plugin: Arc<Plugin>, stored: watch::Receiver<GpuNodeStatus>) -> anyhow::Result<()> {
     let listener = TcpListener::bind(&all_interfaces(plugin.config.metrics_port)[..]).await?;
+    // A GPU's later trouble leaves the pod ready: this is for rollouts, which must stop at a plugin that never serves.
+    let state = plugin.state.subscribe();
+    let readiness =
+        async move || if state.borrow().has_served { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     let scrape = move || {
         let (state, config) = (plugin.state.borrow(), &plugin.config);
         let status = status::build(&state, config.default_compute_limit_percent, &stored.borrow(), Timestamp::now());
@@ -145,7 +149,7 @@ pub async fn serve(plugin: Arc<Plugin>, stored: watch::Receiver<GpuNodeStatus>) 
         let typed = text.map(|text| ([("content-type", "text/plain; version=0.0.4; charset=utf-8")], text));
         std::future::ready(typed.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR))
     };
-    Ok(axum::serve(listener, Router::new().route("/metrics", get(scrape))).await?)
+    Ok(axum::serve(listener, Router::new().route("/metrics", get(scrape)).route("/readyz", get(readiness))).await?)
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 pub mod compute_limits;
 pub mod events;
 pub mod metrics;
+mod missing;
 mod sharing;
 pub mod status;
 pub mod writer;

@@ -47,7 +47,10 @@ pub fn readiness(state: &State) -> Verdict {
     } else if !state.is_registered() {
         Verdict::no(NodeReadyReason::NotRegistered, "Waiting for the kubelet.")
     } else {
-        Verdict::yes(NodeReadyReason::Serving, format!("{working} of {} GPUs are healthy.", state.gpus.len()))
+        Verdict::yes(
+            NodeReadyReason::Serving,
+            format!("{working} of {} GPUs are healthy.", state.reported_gpus().len()),
+        )
     }
 }
 
@@ -81,12 +84,14 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
     ];
     let conditions =
         verdicts.into_iter().filter_map(|(kind, v)| Some(v?.into_condition(kind, &previous.conditions, now)));
-    let gpus: Vec<_> = state.gpus.values().map(|gpu| describe(state, gpu, default_percent, previous)).collect();
+    let gpus: Vec<_> =
+        state.reported_gpus().into_iter().map(|gpu| describe(state, gpu, default_percent, previous)).collect();
     let models: BTreeSet<_> = gpus.iter().map(|gpu| gpu.model.as_str()).collect();
     let summary = Summary {
         healthy: format!("{}/{}", gpus.iter().filter(|gpu| gpu.health == Health::Healthy).count(), gpus.len()),
         free_gib: gpus.iter().map(|gpu| gpu.free_gib.to_string()).collect::<Vec<_>>().join(","),
-        tenants: state.allocations().iter().map(ContainerAllocation::id).collect::<BTreeSet<_>>().len() as u32,
+        tenants: BTreeSet::from_iter(gpus.iter().flat_map(|gpu| &gpu.tenants).map(|t| (&t.pod_uid, &t.container))).len()
+            as u32,
         models: Vec::from_iter(models).join(","),
     };
     GpuNodeStatus {
@@ -141,7 +146,7 @@ pub fn compute_limit(
 fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus) -> Tenant {
     let usage = gpu.usage.get(&allocation.id()).copied().unwrap_or_default();
     let round = |mib: u64| (mib + ROUNDING_MIB / 2) / ROUNDING_MIB * ROUNDING_MIB;
-    let limit = compute_limit(allocation, gpu, default_percent, previous);
+    let limit = compute_limit(allocation, gpu, default_percent, previous).filter(|_| !allocation.settings_unknown);
     Tenant {
         namespace: allocation.namespace.clone(),
         pod: allocation.pod.clone(),
@@ -149,6 +154,7 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
         container: allocation.container.clone(),
         share: allocation.share.clone(),
         limit_gib: allocation.gib,
+        former_resource: allocation.former_resource.clone(),
         compute_limit_percent: limit.as_ref().and_then(|limit| limit.percent),
         compute_limit_safety: limit.as_ref().map(|limit| limit.safety),
         compute_limit_message: limit.and_then(|limit| limit.message),

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Context;
 use gpushare_api::{
     GpuNode,
+    condition::{self, READY},
     node::{GpuNodeStatus, KEEPER_UP_TO_DATE},
 };
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::OwnerReference, jiff::Timestamp};
@@ -12,17 +13,19 @@ use kube::{
     Api, Resource,
     api::{Patch, PatchParams},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout, timeout_at},
 };
 use tracing::warn;
 
-use super::status;
+use super::{missing, status};
 use crate::state::{Plugin, State};
 
 const FIELD_MANAGER: &str = "gpushare-plugin";
+/// For the condition `Ready` alone. With the other manager, such a write would remove the rest of the status.
+const CLOSING_FIELD_MANAGER: &str = "gpushare-plugin-closing";
 const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// Between two writes in which only the containers' usage has changed.
 const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(5);
@@ -32,7 +35,7 @@ const API_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Until it knows the GPUs and who holds them, a starting plugin leaves the previous plugin's status as it is.
 fn is_ready_to_write(state: &State) -> bool {
-    state.node_uid.is_some() && (state.gpus_listed || matches!(state.driver, Some(Err(_))))
+    state.node_uid.is_some() && state.pods_listed && (state.gpus_listed || matches!(state.driver, Some(Err(_))))
 }
 
 /// Keeps the GpuNode up to date. `stored` is its status as the API server has it.
@@ -45,6 +48,9 @@ pub async fn keep_written(plugin: Arc<Plugin>, stored: watch::Sender<GpuNodeStat
         changes.mark_unchanged();
         match timeout(API_TIMEOUT, writer.sync()).await.context("the API server did not answer").flatten() {
             Ok(next) => {
+                if writer.stored.borrow().is_open() {
+                    writer.plugin.update(|state| &mut state.has_served, true);
+                }
                 sleep(MIN_WRITE_INTERVAL).await;
                 let _ = timeout_at(next, changes.changed()).await;
             }
@@ -82,6 +88,8 @@ impl Writer {
         }
 
         let stored = self.stored.borrow().clone();
+        let missing = missing::find(&self.plugin.state.borrow(), &stored);
+        self.plugin.update(|state| &mut state.missing_gpus, missing);
         let default_percent = config.default_compute_limit_percent;
         let mut wanted = status::build(&self.plugin.state.borrow(), default_percent, &stored, Timestamp::now());
         // The API server decides the order of a list that two managers write.
@@ -89,18 +97,29 @@ impl Writer {
         if wanted == stored {
             return Ok(self.next_read);
         }
-        if status::without_usage(wanted.clone()) == status::without_usage(stored) {
+        if status::without_usage(wanted.clone()) == status::without_usage(stored.clone()) {
             if now < self.next_usage_write {
                 return Ok(self.next_usage_write.min(self.next_read));
             }
             self.next_usage_write = now + USAGE_WRITE_INTERVAL;
         }
-        let patch = json!({"apiVersion": GpuNode::api_version(&()), "kind": GpuNode::kind(&()), "status": wanted});
-        self.api
-            .patch_status(&config.node_name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(patch))
-            .await?;
+        if let Err(error) = self.apply(FIELD_MANAGER, json!(wanted)).await {
+            // A rollback restores the older CRD first, and that refuses this release's fields. The node must still close.
+            if stored.is_open() && !wanted.is_open() {
+                let conditions = Vec::from_iter(condition::find(&wanted.conditions, READY).cloned());
+                self.apply(CLOSING_FIELD_MANAGER, json!({"conditions": conditions})).await?;
+                self.stored.send_replace(GpuNodeStatus { conditions, ..stored });
+            }
+            return Err(error.into());
+        }
         self.stored.send_replace(wanted);
         Ok(self.next_read)
+    }
+
+    async fn apply(&self, manager: &str, status: Value) -> kube::Result<GpuNode> {
+        let patch = json!({"apiVersion": GpuNode::api_version(&()), "kind": GpuNode::kind(&()), "status": status});
+        let name = &self.plugin.config.node_name;
+        self.api.patch_status(name, &PatchParams::apply(manager).force(), &Patch::Apply(patch)).await
     }
 
     /// The node owns it, so that it is deleted with the node.

@@ -3,11 +3,12 @@
 //! The plugin identifies the caller by the socket's peer credentials, and reads no request. So a caller cannot ask
 //! about another pod.
 
+mod dead_mounts;
 mod rate_limit;
 mod update;
 
 use std::{
-    fs,
+    fs, io,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,12 +19,13 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
     sync::watch,
-    time::{sleep, timeout},
+    task::spawn_blocking,
+    time::{interval, sleep, timeout},
 };
 use tracing::warn;
 
 use self::rate_limit::RateLimiter;
-use crate::{cgroup, state::Plugin};
+use crate::{cgroup, state::Plugin, state_files};
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 const MIN_UPDATE_INTERVAL: Duration = Duration::from_millis(50);
@@ -35,11 +37,26 @@ fn pod_of(stream: &UnixStream) -> Option<String> {
 
 pub async fn serve(plugin: Arc<Plugin>, stored: watch::Receiver<GpuNodeStatus>) -> anyhow::Result<()> {
     let dir = plugin.config.state_dir.node_dir();
-    fs::create_dir_all(&dir)?;
-    let listener = state_dir::listen_async(&dir.join(SOCKET_NAME), 0o666)?;
-    let mut limiter = RateLimiter::default();
+    let socket = dir.join(SOCKET_NAME);
+    let listen = || {
+        fs::create_dir_all(&dir)?;
+        let listener = state_dir::listen_async(&socket, 0o666)?;
+        spawn_blocking(dead_mounts::restart_sidecars);
+        io::Result::Ok(listener)
+    };
+    let mut listener = listen()?;
+    let (mut limiter, mut checks) = (RateLimiter::default(), interval(state_files::CHECK_INTERVAL));
     loop {
-        let stream = match listener.accept().await {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = checks.tick() => {
+                if !socket.exists() {
+                    listener = listen().inspect_err(|error| warn!("listening for sidecars again: {error}")).unwrap_or(listener);
+                }
+                continue;
+            }
+        };
+        let stream = match accepted {
             Ok((stream, _)) => stream,
             Err(error) => {
                 warn!("accepting a sidecar: {error}");

@@ -42,6 +42,7 @@ pub fn build(state: &State, reported: &GpuNodeStatus, default_percent: u32, pod_
 
     let facts = own
         .iter()
+        .filter(|(allocation, _)| !allocation.settings_unknown)
         .map(|(allocation, gpu)| describe(allocation, gpu, compute_limit(allocation, gpu, default_percent, reported)));
     let pod_events = state.pod_events.get(pod_uid).into_iter().flatten().cloned();
     let notes: String = facts.chain(pod_events).map(|note| Message::Note(note).to_string()).collect();

@@ -1,4 +1,11 @@
-//! Fills in the state from the API server and the kubelet: the [`node`]'s labels, and the allocations of its [`pods`].
+//! Fills in the state from the API server and the kubelet: the [`node`]'s labels, and the [`allocations`] of its
+//! [`pods`].
 
+pub mod allocations;
 pub mod node;
 pub mod pods;
+
+use std::time::Duration;
+
+/// How long a starting plugin waits for the API server before it goes on with what the kubelet knows.
+const API_START_TIMEOUT: Duration = Duration::from_secs(2);

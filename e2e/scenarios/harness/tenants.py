@@ -94,9 +94,9 @@ def descriptors(pid: int, leading_to: str = "") -> int:
     return count
 
 
-def host_pid(pod: Pod) -> int:
+def host_pid(pod: Pod, name: str | None = None) -> int:
     """The node's PID for the first process of the pod's container."""
-    container = pod.status()["containerID"].partition("://")[2]
+    container = pod.status(name)["containerID"].partition("://")[2]
     tasks = (line.split() for line in run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines())
     return next(int(task[1]) for task in tasks if task[0] == container)
 

@@ -38,6 +38,8 @@ pub struct GpuCapacity {
     /// How deleted pods hold the GPU while the GpuNode still lists them. It cannot change between shared and whole
     /// until they are gone from there.
     pub unreleased_mode: Mode,
+    /// A pod holds it whole under a resource that the node no longer offers. Placement may not know that pod.
+    pub held_under_former_resource: bool,
     pub assignments: Vec<Assignment>,
     /// The union of the assigned pods' [`GpuRequest::share_bit`]s. It saves reading the pods, which is most of the cost
     /// of a search.
@@ -93,6 +95,7 @@ impl GpuCapacity {
         self.assignments.is_empty()
             && self.healthy
             && self.unreleased_mode != Mode::Shared
+            && !self.held_under_former_resource
             && request.accepts(&self.model)
     }
 

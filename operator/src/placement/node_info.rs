@@ -64,6 +64,7 @@ struct ReportedAllocation {
     uid: String,
     gib: Option<u32>,
     processes: u32,
+    under_former_resource: bool,
 }
 
 impl GpuInventory {
@@ -75,6 +76,7 @@ impl GpuInventory {
                 uid: t.pod_uid.clone(),
                 gib: t.limit_gib,
                 processes: t.processes,
+                under_former_resource: t.former_resource.is_some(),
             });
             ReportedGpu {
                 uuid: gpu.uuid.as_str().into(),
@@ -169,6 +171,7 @@ fn empty_gpu(gpu: &ReportedGpu) -> GpuCapacity {
         model: gpu.model.clone(),
         shareable: gpu.shareable,
         healthy: gpu.healthy,
+        held_under_former_resource: gpu.allocations.iter().any(|allocation| allocation.under_former_resource),
         free: gpu.shareable.into(),
         contexts_left: gpu.contexts,
         ..GpuCapacity::default()
@@ -184,6 +187,8 @@ fn assign_pod(capacity: &mut NodeCapacity, pod: &Arc<PodInfo>, allocations: &[(u
     let mut assignments: Vec<(usize, Option<u32>, u32)> = Vec::new();
     for (index, allocation) in allocations {
         assignments.push((*index, allocation.gib, allocation.processes.max(1)));
+        // The Node's allocatable leaves out such a GPU already.
+        capacity.left.whole += i64::from(allocation.under_former_resource);
         match allocation.gib {
             Some(held) => (gib, containers) = (gib.saturating_sub(held), containers.saturating_sub(1)),
             None => whole = whole.saturating_sub(1),

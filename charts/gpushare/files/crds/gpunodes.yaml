@@ -121,7 +121,7 @@ spec:
                 type: string
               gpus:
                 default: []
-                description: The GPUs, by index.
+                description: The GPUs, by index. One that has vanished stays here as Failed.
                 items:
                   properties:
                     computeCapability:
@@ -224,6 +224,12 @@ spec:
                             type: string
                           container:
                             description: The container's name.
+                            type: string
+                          formerResource:
+                            description: >-
+                              The resource under which the container holds the whole GPU, if the node no
+                              longer offers that resource.
+                            nullable: true
                             type: string
                           limitGib:
                             description: The container's share of the GPU's memory. Absent when it holds the whole GPU.
