@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 
 use crate::shell::{Run, cmd, pipe, write};
 
+pub const REPRODUCIBLE_TAR: [&str; 6] =
+    ["--sort=name", "--mtime=@1000000000", "--owner=0", "--group=0", "--numeric-owner", "--mode=a+rX"];
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Image {
     pub name: String,
@@ -25,15 +28,17 @@ pub struct Image {
 /// Packs the file tree `tree` into the folder `layer`. The same files always give the same bytes.
 pub fn write_layer(tree: &Path, layer: &Path) -> Result<()> {
     let tar = layer.join("layer.tar");
-    cmd!("tar", "-cf", tar, "-C", tree)
-        .args(["--sort=name", "--mtime=@1000000000", "--owner=0", "--group=0", "--numeric-owner", "--mode=a+rX", "."])
-        .read()?;
+    cmd!("tar", "-cf", tar, "-C", tree).args(REPRODUCIBLE_TAR).arg(".").read()?;
     write(layer.join("digest"), sha256(&tar)?)
 }
 
-fn sha256(file: &Path) -> Result<String> {
+pub fn sha256(file: &Path) -> Result<String> {
     let line = cmd!("openssl", "dgst", "-sha256", "-r", file).read()?;
     Ok(line.get(..64).context("openssl printed no digest")?.to_owned())
+}
+
+pub fn save(image: Image, file: &Path) -> Result<()> {
+    send(&[image], &mut cmd!("sh", "-c", "cat >\"$0\"", file))
 }
 
 /// Writes one archive of `images` to the standard input of `reader`.

@@ -2,10 +2,18 @@
 
 use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::shell::{Run, cmd, pipe, write};
+
+/// Where vulnerability scanners look for the packages of an image that has no dpkg.
+pub const PACKAGE_RECORDS: &str = "var/lib/dpkg/status.d";
+
+/// A one-line field of a package's control file.
+pub fn field<'a>(control: &'a str, name: &str) -> Option<&'a str> {
+    control.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+}
 
 pub struct Apt {
     state: TempDir,
@@ -63,12 +71,16 @@ impl Apt {
         command
     }
 
-    /// Unpacks exactly these packages.
+    /// Unpacks exactly these packages, and writes the control file of each into [`PACKAGE_RECORDS`].
     pub fn unpack(&self, packages: &[&str], into: &Path) -> Result<()> {
         let downloads = tempfile::tempdir_in(&self.state)?;
         self.get().arg("download").args(packages).current_dir(&downloads).read()?;
         for package in fs::read_dir(&downloads)? {
-            let mut contents = cmd!("dpkg-deb", "--fsys-tarfile", package?.path());
+            let package = package?.path();
+            let control = cmd!("dpkg-deb", "--field", package).read()?;
+            let name = field(&control, "Package").context("a package has no name")?;
+            write(into.join(PACKAGE_RECORDS).join(name), &control)?;
+            let mut contents = cmd!("dpkg-deb", "--fsys-tarfile", package);
             pipe(&mut contents, &mut cmd!("tar", "-x", "--keep-directory-symlink", "-C", into))?;
         }
         Ok(())

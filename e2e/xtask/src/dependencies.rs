@@ -1,9 +1,13 @@
-//! Checks that the node core, with the keeper, and the sidecar have no Kubernetes or gRPC library among their
-//! dependencies.
+//! Checks our dependencies: that the node core, with the keeper, and the sidecar have no Kubernetes or gRPC library
+//! among theirs, and that all have licences that `deny.toml` allows.
 
 use anyhow::{Result, ensure};
 
-use crate::{shell::Run, workspace::Workspace};
+use crate::{
+    kit,
+    shell::{Run, cmd},
+    workspace::Workspace,
+};
 
 const PACKAGES: [&str; 2] = ["gpushare-node", "gpushare-sidecar"];
 const FORBIDDEN: [&str; 3] = ["kube", "k8s-openapi", "tonic"];
@@ -18,6 +22,11 @@ pub fn check(workspace: &Workspace) -> Result<()> {
     }
     // A build of the whole workspace turns the feature on for every package, and would hide a missing `cfg`.
     workspace.cargo().args(["check", "--package=gpushare-api", "--no-default-features"]).show()
+}
+
+pub fn check_licences(workspace: &Workspace) -> Result<()> {
+    let cargo_deny = kit::program(workspace, kit::CARGO_DENY)?;
+    cmd!(cargo_deny, "--locked", "--workspace", "check", "licenses").current_dir(&workspace.root).show()
 }
 
 /// The first forbidden crate in the output of `cargo tree`. The parts of one, such as `kube-core`, count too.

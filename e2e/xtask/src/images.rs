@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     archive::{Image, write_layer},
-    debian::{Apt, merge_usr},
+    debian::{Apt, PACKAGE_RECORDS, merge_usr},
     shell::{Run, cmd, copy, progress, write},
     spawn_safe,
     workspace::Workspace,
@@ -21,7 +21,7 @@ use crate::{
 pub const PAUSE: &str = "local.test/pause:latest";
 pub const WORKLOAD: &str = "local.test/workload:latest";
 
-const PROGRAMS: [&str; 4] = ["gpushare-operator", "gpushare-plugin", "gpushare-keeper", "gpushare-sidecar"];
+pub const PROGRAMS: [&str; 4] = ["gpushare-operator", "gpushare-plugin", "gpushare-keeper", "gpushare-sidecar"];
 const PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What our programs, NVIDIA's libraries and its MPS programs link against, and a shell.
@@ -48,7 +48,7 @@ fn cached_layer(
 }
 
 pub fn base_layer(workspace: &Workspace) -> Result<PathBuf> {
-    cached_layer(workspace, "base-layer", (BASE_PACKAGES, BASE_FILES), |tree| {
+    cached_layer(workspace, "base-layer", (BASE_PACKAGES, BASE_FILES, PACKAGE_RECORDS), |tree| {
         progress("Making the base image");
         merge_usr(tree)?;
         let apt = Apt::own_release()?;
@@ -58,6 +58,7 @@ pub fn base_layer(workspace: &Workspace) -> Result<PathBuf> {
         cmd!("find", "usr/share", "-type", "f", "!", "-name", "copyright", "-delete").current_dir(tree).read()?;
         cmd!("sh", "-c", "rm -r usr/lib/*/gconv").current_dir(tree).read()?;
         copy("/usr/share/common-licenses", tree.join("usr/share/common-licenses"))?;
+        copy("/etc/os-release", tree.join("etc/os-release"))?;
         let tools = cmd!(tree.join("bin/busybox"), "--list").read()?;
         for tool in tools.lines().filter(|tool| *tool != "busybox") {
             symlink("busybox", tree.join("bin").join(tool))?;
@@ -98,6 +99,7 @@ pub fn product(workspace: &Workspace, name: String, programs: &Path, release: bo
     write_layer(tree.path(), layer)?;
     let labels = json!({
         "org.opencontainers.image.title": "gpushare",
+        "org.opencontainers.image.description": "Lets many Kubernetes pods use one NVIDIA GPU at the same time",
         "org.opencontainers.image.version": env!("CARGO_PKG_VERSION"),
         "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
     });

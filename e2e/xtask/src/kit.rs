@@ -46,6 +46,10 @@ const DEBIAN_FILES: [(&str, &str); 8] = [
 
 const PROMETHEUS: &str = "prometheus==2.34.0";
 
+/// Packages with one program of the same name, for [`program`].
+pub const CARGO_DENY: (&str, &str) = ("cargo-deny", "0.19.0");
+pub const CRANE: (&str, &str) = ("crane", "0.21.6");
+
 /// Those that spawn safety supports.
 pub const ALL_PYTHONS: [&str; 7] = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"];
 pub const TESTED_PYTHONS: [&str; 3] = ["3.8", "3.12", "3.14"];
@@ -57,6 +61,14 @@ const PYTHON_LIBRARIES: [&str; 6] =
 /// The command that installs the packages given as its arguments into `folder`, to be run from `prefix`.
 fn conda_install(workspace: &Workspace, folder: &Path, prefix: &Path) -> Result<Command> {
     Ok(cmd!(workspace.python_tools()?.join("python"), "-c", include_str!("install_conda.py"), folder, prefix))
+}
+
+pub fn program(workspace: &Workspace, (name, version): (&str, &str)) -> Result<PathBuf> {
+    let folder = workspace.cache.folder(name, version, |folder| {
+        progress(format!("Downloading {name}"));
+        conda_install(workspace, folder, folder)?.arg(format!("{name}=={version}")).read().map(drop)
+    });
+    Ok(folder?.join("bin").join(name))
 }
 
 pub fn pythons(workspace: &Workspace, versions: &[&str]) -> Result<Vec<PathBuf>> {

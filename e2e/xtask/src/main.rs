@@ -15,6 +15,7 @@ mod gpu;
 mod images;
 mod kit;
 mod reference;
+mod release;
 mod scenarios;
 mod shell;
 mod soak;
@@ -29,7 +30,7 @@ use std::{env, path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use crate::{artifacts::Artifacts, shell::cmd, versions::Versions, workspace::Workspace};
+use crate::{artifacts::Artifacts, versions::Versions, workspace::Workspace};
 
 /// Builds, packages and tests gpushare.
 #[derive(Parser)]
@@ -61,6 +62,8 @@ enum Task {
         #[arg(long)]
         dev: bool,
     },
+    /// Write all that a release needs into one folder
+    Release(release::Options),
     /// Write crds/, and the chart's copy, from the Rust types
     Crds {
         /// Write nothing, and fail if they are out of date
@@ -108,6 +111,7 @@ fn run(task: Task) -> Result<u8> {
         Task::Test(options) => test::run(&workspace, &options),
         Task::Cluster { options, versions, release } => run_cluster(&workspace, options, release, versions),
         Task::Image { name, output, dev } => write_image(&workspace, name, output, dev).map(|()| 0),
+        Task::Release(options) => release::run(&workspace, &options).map(|()| 0),
         Task::Crds { check } => crds::run(&workspace, check).map(|()| 0),
         Task::Reference => reference::run(&workspace, false).map(|()| 0),
         Task::Gpu(options) => gpu::run(&workspace, &options),
@@ -128,7 +132,7 @@ fn write_image(workspace: &Workspace, name: String, output: Option<PathBuf>, dev
     let output = output.unwrap_or(workspace.target.join("gpushare-image.tar"));
     let layer = tempfile::tempdir()?;
     let image = images::product(workspace, name, &workspace.build(!dev)?, !dev, layer.path())?;
-    archive::send(&[image], &mut cmd!("sh", "-c", "cat >\"$0\"", output))?;
+    archive::save(image, &output)?;
     println!("{}", output.display());
     Ok(())
 }

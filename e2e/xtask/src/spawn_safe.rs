@@ -13,6 +13,8 @@ use crate::{
 };
 
 pub const PACKAGE: &str = "spawn-safe/python";
+/// The name of the library as a target of Cargo, and of its file.
+pub const PRELOAD_TARGET: &str = "gpushare_preload";
 pub const PRELOAD: &str = "libgpushare_preload.so";
 
 /// Writes the folder `into`. Unless it is for a `release`, its bytecode is for the machine's own Python alone.

@@ -74,7 +74,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
 
 /// Returns the checks that failed.
 fn lint(workspace: &Workspace, artifacts: &Artifacts, tools: &Path) -> Vec<String> {
-    let checks: [(&str, &dyn Fn() -> Result<()>); 9] = [
+    let checks: [(&str, &dyn Fn() -> Result<()>); 10] = [
         ("cargo fmt", &|| workspace.cargo().args(["fmt", "--all", "--check"]).show()),
         ("ruff format", &|| cmd!(tools.join("ruff"), "format", "--check").show()),
         ("ruff check", &|| cmd!(tools.join("ruff"), "check").show()),
@@ -83,6 +83,7 @@ fn lint(workspace: &Workspace, artifacts: &Artifacts, tools: &Path) -> Vec<Strin
         ("reference", &|| reference::run(workspace, true)),
         ("helm lint", &|| cmd!(artifacts.tool("helm"), "lint", "--strict", artifacts.chart).show()),
         ("dependencies", &|| dependencies::check(workspace)),
+        ("licences", &|| dependencies::check_licences(workspace)),
         ("clippy", &|| workspace.cargo().args(["clippy", "--workspace", "--all-targets", "--", "-Dwarnings"]).show()),
     ];
     let failed = checks.into_iter().filter(|(name, check)| {
@@ -103,9 +104,10 @@ fn suites(
     let only_upgrade = !upgrades.is_empty() && filters.is_empty();
     let groups = if only_upgrade { Vec::new() } else { scenarios::groups(python, "e2e/scenarios", &filters)? };
     let prometheus = format!("GPUSHARE_PROMETHEUS={}", kit::prometheus(workspace)?.display());
+    let crane = format!("GPUSHARE_CRANE={}", kit::program(workspace, kit::CRANE)?.display());
     let clusters = groups.iter().map(|group| {
         let mut cluster = group.cluster(python, &options.pytest_flags);
-        cluster.command.splice(..0, ["env".into(), prometheus.clone()]);
+        cluster.command.splice(..0, ["env".into(), prometheus.clone(), crane.clone()]);
         let artifacts = match group.versions.or(options.versions) {
             same if same == options.versions => artifacts.clone(),
             other => artifacts.with_versions(workspace, other)?,
