@@ -9,6 +9,7 @@ pub use crate::gpu::{Health, MAX_CONTEXTS, Mode, MpsState};
 use crate::{
     compute_limit::{Chip, Safety},
     condition,
+    reason::NodeReadyReason,
 };
 
 /// Condition: whether neighbours survive a killed pod on this node.
@@ -68,6 +69,12 @@ impl GpuNodeStatus {
     /// Whether pods may be bound to the node: its plugin is registered with the kubelet and is not stopping.
     pub fn is_open(&self) -> bool {
         condition::holds(&self.conditions, condition::READY)
+    }
+
+    /// Whether the operator has found no device plugin on the node. The rest of the status is then out of date.
+    pub fn plugin_is_gone(&self) -> bool {
+        let ready = condition::find(&self.conditions, condition::READY);
+        ready.is_some_and(|ready| ready.reason.parse() == Ok(NodeReadyReason::PluginGone))
     }
 }
 

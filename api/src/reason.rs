@@ -21,6 +21,8 @@ pub enum NodeReadyReason {
     NoHealthyGpu,
     /// The kubelet has not accepted the device plugin yet.
     NotRegistered,
+    /// Written by the operator: the device plugin does not run or does not answer.
+    PluginGone,
 }
 
 /// Of a GpuNode's condition `KillProtection`. It is true only with `Holding`.
@@ -51,6 +53,8 @@ pub enum KeeperReason {
     Replacing,
     /// The keeper is outdated, and is replaced once the node has no share pods.
     WaitingForPods,
+    /// The keeper is outdated, and waits for its node's new device plugin or for other nodes' new keepers.
+    WaitingForRollout,
 }
 
 /// Of a GpuShare's condition `Ready`. It is true only with `NoPods` and `PodsRunning`.
@@ -66,6 +70,8 @@ pub enum ShareReadyReason {
     TooLarge,
     PodsWaiting,
     GpuUnhealthy,
+    /// A pod's node has lost its device plugin, so the health of its GPU is unknown.
+    PluginGone,
     /// A pod has a CUDA process that bypasses MPS.
     OutsideMps,
     UnsafeComputeLimit,
@@ -91,6 +97,10 @@ pub enum EventReason {
     /// The hardware or its set-up is at fault.
     GpuFailed,
     GpuRecovered,
+    /// The pod was evicted because its GPU stayed failed.
+    GpuEvicted,
+    /// The pod's GPU stays failed, and the pod is not evicted.
+    GpuEvictionSkipped,
     /// A process was killed for taking its container past its share.
     GpuMemoryExceeded,
     GpuProcessOutsideMps,

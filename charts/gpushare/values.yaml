@@ -80,6 +80,15 @@ webhook:
   # How long each serving certificate and its CA are valid. Both are replaced after half of it. 30 days.
   certificateLifetimeSeconds: 2592000
 
+# What happens to the pods of a GPU that stays Failed.
+eviction:
+  # Evict those that have a controller, and warn the others.
+  enabled: true
+  # How long the GPU must have been Failed without a break.
+  afterSeconds: 30
+  # Evict nothing while several GPUs, and more than this percentage of the cluster's, are Failed. 100: always evict.
+  maxFailedPercent: 50
+
 uninstall:
   # Let `helm uninstall` go ahead while share pods run, which breaks their GPU processes. Set it with an upgrade first.
   force: false
@@ -90,6 +99,9 @@ node:
   kubeletRoot: /var/lib/kubelet
   # The folder with the kubelet's registration socket. Most distributions keep it here even if they move the root.
   devicePluginDir: /var/lib/kubelet/device-plugins
+  # How many nodes an upgrade may take out of service at once: a number, or a percentage that is rounded up. The rollout
+  # of plugins and keepers stops while that many upgraded nodes do not serve.
+  maxUnavailable: 10%
   # A node must match this too. The keeper leaves one that no longer does at once, which breaks its share pods.
   nodeSelector: {}
   # The same holds for this.

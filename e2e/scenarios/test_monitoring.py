@@ -149,6 +149,8 @@ def test_each_alert_fires_on_its_trouble_and_not_before(stack, rules, tmp_path):
         "GpushareSchedulerDown": ("gpushare_placement_waiting_pods", "0+0x10"),
         "GpushareCertificateNotRenewed": ("gpushare_webhook_certificate_expiry_timestamp_seconds", "648700+0x60"),
         "GpusharePluginDown": ('up{job="gpushare", component="plugin"}', falls),
+        "GpusharePluginGone": ("gpushare_node_plugin_gone", rises),
+        "GpushareEvictionPaused": ("gpushare_eviction_paused", rises),
         "GpushareNodeNotReady": ("gpushare_node_ready", falls),
         "GpushareNoKillProtection": ("gpushare_node_kill_protection", falls),
         "GpushareGpuUnhealthy": ("gpushare_gpu_healthy", falls),

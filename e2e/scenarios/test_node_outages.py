@@ -1,8 +1,8 @@
 """A node goes on without the API server, its state folder or its plugin, and what it reports meanwhile is true."""
 
-import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 from contextlib import contextmanager
@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from harness import Api, container, run, wait_for
-from harness.tenants import PLUGINS, assert_unharmed, host_pid, pids, server, wait_node_reason
+from harness import Api, condition, container, kubectl, run, wait_for
+from harness.tenants import PLUGINS, assert_unharmed, gpu_status, host_pid, pids, server, wait_node_reason
 
-pytestmark = pytest.mark.cluster(exclusive=True, slow=True)
+pytestmark = pytest.mark.cluster("2x16", exclusive=True, slow=True)
 
 STATE = Path("/var/lib/gpushare")
+IDENTIFY = "report(**Gpu().identify())"
 
 # In its first run it only waits. In later ones two workers take 3 GiB of a 2 GiB share.
 GREEDY_AFTER_RESTART = """
@@ -52,27 +53,42 @@ def api_server_unreachable():
 
 
 @contextmanager
-def plugin_down():
-    """Kills the plugin, and keeps the next one from serving: it waits for this lock."""
-    os.kill(pids("gpushare-plugin")[0], signal.SIGKILL)
-    with open(STATE / "plugin.lock") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+def plugin_hung():
+    [plugin] = pids("gpushare-plugin")
+    os.kill(plugin, signal.SIGSTOP)
+    try:
         yield
-
-
-@pytest.fixture
-def fresh_plugin(node, release):
-    """The kubelet restarts a container at once only the first time."""
-    [plugin] = release.pods(named="plugin")
-    if plugin.restarts():
-        plugin.delete()
-        release.wait_ready(1, named="plugin")
-    wait_node_reason(node, "Serving")
+    finally:
+        os.kill(plugin, signal.SIGCONT)
 
 
 def log_on_node(pod, name, restarts):
     files = Path("/var/log/pods").glob(f"{pod.namespace}_{pod.name}_*/{name}/{restarts}.log")
     return "".join(file.read_text() for file in files)
+
+
+def test_an_unplanned_pod_whose_init_container_had_a_whole_gpu_costs_only_that_gpu(ns, node):
+    build = container(IDENTIFY, "build", resources={"limits": {"gpushare.dev/gpu": 1}})
+    unplanned = ns.pod("unplanned", nodeName=node.name, initContainers=[build]).wait_ready()
+    held = unplanned.report(container="build")["uuid"]
+
+    ns.share("two", memory="2Gi")
+    assert ns.pod("next", IDENTIFY, share="two").report()["uuid"] != held
+    wait_for(lambda: {gpu_status(node, n)["uuid"]: gpu_status(node, n)["mode"] for n in (0, 1)}[held] == "Whole")
+
+
+def test_the_start_of_a_container_does_not_list_pods_past_the_cache(api, ns):
+    def lists():
+        pattern = r'^apiserver_request_total\{.*resource="pods",scope="cluster".*verb="LIST".*\} (\d+)'
+        return sum(map(int, re.findall(pattern, api.text("GET", "/metrics"), re.M)))
+
+    ns.share("two", memory="2Gi")
+    before = lists()
+    assert before > 0, "the pattern finds the metric"
+    for pod in [ns.pod(f"pod-{n}", "report()", share="two") for n in range(4)]:
+        pod.report()
+    # On a busy machine a watch can lag, and then the plugin rightly asks.
+    assert lists() - before < 4
 
 
 def test_containers_restart_and_are_capped_while_the_api_server_is_unreachable(ns, node):
@@ -107,12 +123,61 @@ def test_a_sidecar_is_restarted_if_the_folder_of_its_socket_is_deleted_while_it_
     pod = ns.pod("idle", share="two").wait_ready()
     [copy] = (STATE / "spawn-safe").iterdir()
     files = set(copy.rglob("*"))
-    node.gpu("lose")
+    index = wait_for(lambda: [n for n in (0, 1) if gpu_status(node, n).get("tenants")])[0]
+    node.gpu("lose", index)
     wait_for(lambda: not pod.ready(), "the pod to turn unready")
 
     shutil.rmtree(STATE / "node")
     shutil.rmtree(STATE / "spawn-safe")
-    node.gpu("restore")
+    node.gpu("restore", index)
     wait_for(lambda: pod.ready() and pod.restarts("gpushare") == 1, "a new sidecar to make it ready")
     wait_for(lambda: set(copy.rglob("*")) == files, "the spawn safety files")
     assert pod.restarts() == 0
+
+
+def test_a_node_whose_plugin_hangs_stops_saying_ready_in_every_view(ns, node, release):
+    ns.share("two", memory="2Gi")
+    running = server(ns, "running", "two", "--pause-seconds=0.2").wait_ready()
+    wait_for(lambda: condition(ns.get("GpuShare", "two"), "Ready")["reason"] == "PodsRunning", "the share to be well")
+    metrics = f"/api/v1/namespaces/{release.name}/pods/{release.pods(named='operator')[0].name}:8080/proxy/metrics"
+
+    with plugin_hung():
+        wait_node_reason(node, "PluginGone")
+        assert node.gpu_node()["status"]["summary"]["healthy"] == "?/2"
+        waiting = ns.pod("waiting", IDENTIFY, share="two")
+        waiting.wait_unschedulable()
+        wait_for(lambda: condition(ns.get("GpuShare", "two"), "Ready")["reason"] == "PluginGone", "the share to follow")
+        assert "Healthy" not in (top := kubectl("gpushare", "top", "-A")) and "health is unknown" in top
+        assert "The device plugin does not run or does not answer" in kubectl("gpushare", "doctor", fails=True)
+        wait_for(lambda: 'gpushare_node_plugin_gone{node="node-1"} 1' in ns.api.text("GET", metrics), "the metric")
+
+    wait_node_reason(node, "Serving")
+    assert node.gpu_node()["status"]["summary"]["healthy"] == "2/2"
+    assert waiting.report()["mps"] is True
+    assert_unharmed(running)
+
+
+def test_a_kubelet_that_restarts_before_the_plugin_fails_only_pods_with_a_gpu_container_that_is_not_running(ns, node):
+    ns.share("two", memory="2Gi")
+    ns.share("both", memory="2Gi", containers=["main", "done"])
+    running = server(ns, "running", "two", "--pause-seconds=0.2")
+    initializing = ns.pod("initializing", share="two", initContainers=[container("report(); idle()", "init")])
+    backing_off = ns.pod("backing-off", "sys.exit(1)", share="two", restartPolicy="Always")
+    half_done = ns.pod("half-done", share="both", containers=[container("report(); idle()"), container("", "done")])
+    running.wait_ready()
+    initializing.report(container="init")
+    half_done.report()
+    wait_for(lambda: "terminated" in half_done.status("done")["state"], "one container to finish")
+    wait_for(lambda: backing_off.restarts() and "running" not in backing_off.status()["state"], "the back-off")
+
+    with plugin_hung():
+        node.restart_kubelet()
+        for pod in (initializing, backing_off, half_done):
+            wait_for(lambda pod=pod: pod.phase() in ("Failed", "Succeeded"), f"{pod} to be rejected")
+            pod.wait_event("UnexpectedAdmissionError")
+        # Its program exits with 0 on SIGTERM, so this pod usually reads Succeeded.
+        wait_for(lambda: "terminated" in half_done.status()["state"], "its running container to be stopped")
+        assert [initializing.phase(), backing_off.phase()] == ["Failed", "Failed"]
+
+    wait_for(lambda: node.allocatable() == 30, "the plugin to register")
+    assert_unharmed(running)

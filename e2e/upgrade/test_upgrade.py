@@ -151,11 +151,14 @@ def test_pods_and_stored_objects_survive_an_upgrade_from_0_1_and_a_rollback(old_
     assert old_cli_names - set(cli_names(ns, old_cli)) == set()
 
     # After the rollback, the old plugin serves the pods of both releases.
+    open_since = condition(node.gpu_node(), "Ready")["lastTransitionTime"]
     release.helm("rollback")
     release.chart = old_chart
     release.wait()
     assert set(images(release).values()) == {OLD_IMAGE}
     wait_node_reason(node, "Serving")
+    # The new plugin closed the node before it stopped, although the old CRD refuses some of its fields.
+    assert condition(node.gpu_node(), "Ready")["lastTransitionTime"] != open_since
     wait_node_reason(node, "UpToDate", "KeeperUpToDate")
     assert_unharmed(*bystanders, new_victim)
     assert_whole(before, ns, node, bystanders)

@@ -12,7 +12,7 @@ use tracing::info;
 use crate::{
     OPERATOR,
     admission::Settings,
-    controllers::{Controllers, Indexes},
+    controllers::{Controllers, Indexes, node::NodeSettings},
     leader_election::LeaderElection,
     metrics, process, uninstall_check,
     webhook::{self, CertificateRotation, NamespaceCache, Reviewer, TlsServer},
@@ -32,6 +32,8 @@ pub struct Options {
     /// How long each of the webhook's certificates and CAs is valid.
     #[arg(long, value_parser = clap::value_parser!(u32).range(12..))]
     certificate_lifetime_seconds: u32,
+    #[command(flatten)]
+    nodes: NodeSettings,
     /// The port that the API server calls.
     #[arg(long, default_value_t = 10250)]
     webhook_port: u16,
@@ -45,7 +47,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = Client::try_from(config.clone()).context("set up the client for the API server")?;
     let mut registry = Registry::with_prefix("gpushare");
     let namespaces = Arc::new(NamespaceCache::new(&client));
-    let indexes = Indexes::new(client.default_namespace(), &options.admission.whole_gpu_resource);
+    let indexes = Indexes::new(client.default_namespace(), &options.admission.whole_gpu_resource, options.nodes);
     let (serving, certificate) = watch::channel(None);
     let (drain, draining) = watch::channel(false);
 
@@ -55,7 +57,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let routes = webhook::routes(reviewer, &mut registry);
     let listener = process::listen(options.webhook_port).await?;
     let server = TlsServer { listener, certificate: certificate.clone(), draining };
-    let controllers = Controllers::new(&client, &indexes, &mut registry);
+    let mut no_retries = config.clone();
+    no_retries.default_retry = false;
+    let controllers = Controllers::new(&client, no_retries.try_into()?, &indexes, &mut registry);
     let leading = Gauge::default();
     registry.register("operator_leading", "1 on the replica that runs the controllers", leading.clone());
     let is_ready = {

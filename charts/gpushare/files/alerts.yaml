@@ -31,6 +31,20 @@ groups:
         annotations:
           summary: A gpushare device plugin does not answer.
           description: While {{ $labels.instance }} is down, no GPU container starts on its node.
+      - alert: GpusharePluginGone
+        expr: max by (node) (gpushare_node_plugin_gone) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU node has no device plugin.
+          description: The health of the GPUs of {{ $labels.node }} is unknown. Run `kubectl gpushare doctor`.
+      - alert: GpushareEvictionPaused
+        expr: max(gpushare_eviction_paused) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: So many GPUs are failed that their pods are not evicted.
+          description: Look for a common cause, such as a driver upgrade. Run `kubectl gpushare doctor`.
       - alert: GpushareNodeNotReady
         expr: max by (node) (gpushare_node_ready) == 0
         for: 10m

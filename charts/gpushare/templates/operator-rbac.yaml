@@ -19,13 +19,19 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpushares/status], verbs: [patch]}
-  # The node controller sets the label gpushare.dev/keeper and the condition KeeperUpToDate, and deletes the GpuNode of a
-  # node that is no longer enabled.
+  # The node controller sets the label gpushare.dev/keeper and the condition KeeperUpToDate, closes a GpuNode whose plugin
+  # has gone, and deletes the GpuNode of a node that is no longer enabled.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes/status], verbs: [patch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [delete]}
   # It also deletes outdated keepers, and GPU pods that a kubelet rejected.
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  {{- if dig "enabled" true (.Values.eviction | default dict) }}
+  # It evicts the pods of a GPU that stays failed, and tells them.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -39,7 +45,7 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ include "gpushare.name" (list . "uninstall-check") }}], verbs: [create, patch]}
   # A replica's CA is dropped once its pod is gone.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
-  # The keeper's newest revision tells which keepers are outdated.
+  # The DaemonSets' newest revisions tell which keepers are outdated, and which nodes run the new plugin.
   - {apiGroups: [apps], resources: [controllerrevisions], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

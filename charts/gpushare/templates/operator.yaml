@@ -32,6 +32,11 @@ spec:
           command: [gpushare-operator, serve]
           args:
             - --webhook-port={{ .Values.webhook.port | int }}
+            - --max-unavailable={{ .Values.node.maxUnavailable | default "10%" }}
+            {{- $eviction := .Values.eviction | default dict }}
+            - --eviction={{ dig "enabled" true $eviction }}
+            - --evict-after-seconds={{ dig "afterSeconds" 30 $eviction | int }}
+            - --max-failed-percent={{ dig "maxFailedPercent" 50 $eviction | int }}
             - --certificate-lifetime-seconds={{ .Values.webhook.certificateLifetimeSeconds | int }}
             - {{ include "gpushare.operator.admission" . | fromYaml | toJson | print "--admission=" | quote }}
           env:

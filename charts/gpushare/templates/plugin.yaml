@@ -9,7 +9,9 @@ spec:
   updateStrategy:
     type: RollingUpdate
     # Two plugins never run side by side: an older kubelet would disconnect the new one when the old one exits.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.node.maxUnavailable | default "10%" }}}
+  # A plugin that crashes soon after it has served stops the rollout too.
+  minReadySeconds: 5
   template:
     metadata:
       {{- include "gpushare.podMetadata" (list . "plugin" .Values.plugin.podAnnotations) | nindent 6 }}

@@ -142,7 +142,11 @@ fn plugin(facts: &InspectedNode) -> Vec<Finding> {
         let cure = "if the plugin has not just started, read its log";
         facts.status.is_none().then(|| Check::Plugin.failed("NoReport", "the plugin has written no GpuNode", cure))
     };
-    Vec::from_iter(facts.daemon(Check::Plugin, "plugin").or_else(no_gpu_node))
+    let gone = || {
+        let why = facts.not_ready_for(NodeReadyReason::PluginGone)?;
+        Some(Check::Plugin.failed("PluginGone", why, "read the plugin's log, and delete its pod if it hangs"))
+    };
+    Vec::from_iter(facts.daemon(Check::Plugin, "plugin").or_else(no_gpu_node).or_else(gone))
 }
 
 fn driver(facts: &InspectedNode) -> Vec<Finding> {
@@ -259,6 +263,7 @@ mod tests {
     fn a_node_has_one_failure_and_the_others_are_still_checked() {
         let gpu = |health, mps| Gpu { health, mps, ..Gpu::default() };
         for (closed, gpu, check, reason) in [
+            ("PluginGone", gpu(Health::Healthy, MpsState::Active), Check::Plugin, "PluginGone"),
             ("DriverMissing", Gpu::default(), Check::Driver, "DriverMissing"),
             ("CannotInjectDriver", Gpu::default(), Check::Driver, "CannotInjectDriver"),
             ("OtherPlugin", Gpu::default(), Check::OtherPlugin, "OtherPlugin"),

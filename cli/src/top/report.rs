@@ -99,7 +99,13 @@ impl Overview {
             if let Some(closed) = condition::find(&status.conditions, READY).filter(|_| !status.is_open()) {
                 report.notes.push(format!("{node} takes no new pods. {}", closed.message));
             }
+            let first = report.gpus.len();
             status.gpus.iter().for_each(|gpu| report.add_gpu(&node, gpu, namespace));
+            if status.plugin_is_gone() {
+                for row in report.gpus[first..].iter_mut().filter(|row| row.health == Health::Healthy) {
+                    (row.health, row.message) = (Health::Starting, Some("unchecked until its plugin is back".into()));
+                }
+            }
         }
         if nodes.is_empty() {
             report.notes.push("No node offers GPUs: `kubectl gpushare doctor` says why.".into());

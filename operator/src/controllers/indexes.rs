@@ -1,5 +1,5 @@
 //! The watches behind both controllers. They update the two indexes from pods, GpuShares, GpuNodes, Nodes and the
-//! ControllerRevisions of the keeper's DaemonSet. Every replica runs them, so a new leader has nothing to list.
+//! ControllerRevisions of gpushare's DaemonSets. Every replica runs them, so a new leader has nothing to list.
 
 use std::{
     pin::pin,
@@ -16,7 +16,7 @@ use kube::{Api, Client, core::PartialObjectMeta, runtime::watcher::Config};
 use tokio::sync::watch::Sender;
 
 use super::{
-    node::{KEEPER_COMPONENT, NodeIndex},
+    node::{KEEPER_COMPONENT, NodeIndex, NodeSettings, PLUGIN_COMPONENT},
     share::ShareIndex,
 };
 use crate::watch::{self, Change, Key};
@@ -31,8 +31,8 @@ pub struct Indexes {
 
 impl Indexes {
     /// `namespace` is the one that gpushare is installed in.
-    pub fn new(namespace: &str, whole_gpu_resource: &str) -> Self {
-        let nodes = Arc::new(Mutex::new(NodeIndex::new(namespace, whole_gpu_resource)));
+    pub fn new(namespace: &str, whole_gpu_resource: &str, settings: NodeSettings) -> Self {
+        let nodes = Arc::new(Mutex::new(NodeIndex::new(namespace, whole_gpu_resource, settings)));
         Self { shares: Arc::default(), nodes, synced: Sender::default() }
     }
 
@@ -59,8 +59,10 @@ impl Indexes {
         let mut shares = pin!(watch::changes::<GpuShare>(&client, Config::default()));
         let mut gpu_nodes = pin!(watch::changes::<GpuNode>(&client, Config::default()));
         let mut nodes = pin!(watch::changes::<PartialObjectMeta<Node>>(&client, Config::default()));
-        let of_keeper = Config::default().labels(&format!("{COMPONENT_LABEL}={KEEPER_COMPONENT}"));
-        let mut revisions = pin!(watch::changes_in::<ControllerRevision>(Api::default_namespaced(client), of_keeper));
+        let ours = Config::default().labels(&format!(
+            "app.kubernetes.io/name=gpushare,{COMPONENT_LABEL} in ({KEEPER_COMPONENT},{PLUGIN_COMPONENT})"
+        ));
+        let mut revisions = pin!(watch::changes_in::<ControllerRevision>(Api::default_namespaced(client), ours));
         loop {
             tokio::select! {
                 Some(change) = pods.next() => self.apply(0, change, |key, pod| {

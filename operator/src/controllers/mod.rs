@@ -2,7 +2,8 @@
 //!
 //! - [`share`] writes each GpuShare's status from its pods and the GpuNodes.
 //! - [`node`] keeps the *keeper*, the pod that runs the MPS daemons, on each GPU node while pods need it, replaces an
-//!   outdated one, and deletes pods that a kubelet rejected.
+//!   outdated one, evicts pods from failed GPUs, closes a node whose plugin has gone, and deletes
+//!   pods that a kubelet rejected.
 //!
 //! Each has an index that holds the few fields that it needs, a pure function that decides, and a reconciler that
 //! writes. `runner` connects an index and its reconciler to a kube-rs `Controller`.
@@ -23,11 +24,12 @@ pub struct Controllers {
 }
 
 impl Controllers {
-    pub fn new(client: &Client, indexes: &Indexes, registry: &mut Registry) -> Self {
+    pub fn new(client: &Client, no_retries: Client, indexes: &Indexes, registry: &mut Registry) -> Self {
         registry.register_collector(Box::new(share::ShareMetrics(indexes.shares.clone())));
+        registry.register_collector(Box::new(node::NodeMetrics(indexes.nodes.clone())));
         Self {
             shares: share::ShareReconciler::new(client, indexes.shares.clone(), registry),
-            nodes: node::NodeReconciler::new(client, indexes.nodes.clone(), registry),
+            nodes: node::NodeReconciler::new(client, no_retries, indexes.nodes.clone(), registry),
         }
     }
 

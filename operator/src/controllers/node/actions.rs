@@ -1,52 +1,30 @@
-//! Decides which [`NodeAction`]s one node needs, from its [`NodeFacts`].
-//!
-//! Stopping a keeper breaks every MPS client on its node, so wherever the facts leave doubt the keeper stays.
+//! Decides which [`NodeAction`]s one node needs, from its [`NodeFacts`] and the [`ClusterFacts`].
 
-use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
-use gpushare_api::{condition::Verdict, names::DRAIN_FLAGS, reason::KeeperReason};
+use gpushare_api::{condition::Verdict, reason::KeeperReason};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
+use super::{
+    eviction::{self, AffectedPod, FailedCount},
+    facts::{NodeFacts, PodRole},
+    keeper::Rollout,
+    settings::NodeSettings,
+};
 use crate::watch::Key;
 
-/// Why a pod matters to its node.
+/// Longer than a plugin's restart, and than the kubelet takes to report a pod ready.
+const PLUGIN_GRACE_PERIOD: Duration = Duration::from_secs(10);
+
+/// What follows from all nodes together.
+#[derive(Debug, Default)]
+pub struct ClusterFacts {
+    /// None while it is not certain which revisions the installed chart describes.
+    pub rollout: Option<Rollout>,
+    pub gpus: FailedCount,
+}
+
 #[derive(Clone, Debug, PartialEq)]
-pub enum PodRole {
-    /// It requests GPU memory and has not finished.
-    MpsClient,
-    Plugin,
-    Keeper {
-        uid: String,
-        revision: String,
-        is_terminating: bool,
-    },
-    /// The kubelet rejected it for lack of a GPU, and its controller creates a replacement.
-    Rejected {
-        uid: String,
-    },
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NodeLabels {
-    pub enabled: bool,
-    pub keeper: bool,
-}
-
-/// From the node's GpuNode.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct GpuNodeFacts {
-    pub keeper_up_to_date: Option<Condition>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NodeFacts {
-    /// None if there is no such Node.
-    pub labels: Option<NodeLabels>,
-    pub gpu_node: Option<GpuNodeFacts>,
-    pub pods: BTreeMap<Key, PodRole>,
-}
-
-#[derive(Debug, PartialEq)]
 pub enum NodeAction {
     /// Sets the keeper's label.
     LabelNode,
@@ -58,10 +36,14 @@ pub enum NodeAction {
     },
     /// Writes the GpuNode's condition `KeeperUpToDate`.
     ReportKeeper(Verdict),
+    /// Makes the GpuNode's condition `Ready` false.
+    ReportPluginGone,
     ClearRejectedPod {
         pod: Key,
         uid: String,
     },
+    /// Evicts the pod, or tells it why not.
+    ClearFailedGpu(AffectedPod),
 }
 
 impl NodeAction {
@@ -72,42 +54,43 @@ impl NodeAction {
             Self::ReleaseNode => "ReleaseNode",
             Self::ReplaceKeeper { .. } => "ReplaceKeeper",
             Self::ReportKeeper(_) => "ReportKeeper",
+            Self::ReportPluginGone => "ReportPluginGone",
             Self::ClearRejectedPod { .. } => "ClearRejectedPod",
+            Self::ClearFailedGpu(_) => "ClearFailedGpu",
         }
     }
 }
 
-/// `newest` is the revision of the keeper that the installed chart describes.
-pub fn decide(facts: &NodeFacts, newest: Option<&str>) -> Vec<NodeAction> {
+pub fn decide(facts: &NodeFacts, cluster: &ClusterFacts, settings: &NodeSettings, now: Instant) -> Vec<NodeAction> {
     let Some(labels) = &facts.labels else { return Vec::new() };
-    let roles = || facts.pods.values();
-    let has_clients = roles().any(|role| *role == PodRole::MpsClient);
-    let has_keeper = roles().any(|role| matches!(role, PodRole::Keeper { .. }));
+    let has_clients = facts.has_clients();
     let mut actions = Vec::new();
 
     // A share pod keeps an existing keeper on its node, but never brings one there. Otherwise any user could put a
     // privileged pod on any node with `nodeName`.
-    if !labels.keeper && (labels.enabled || (has_clients && has_keeper)) {
+    if !labels.keeper && (labels.enabled || (has_clients && facts.keepers().next().is_some())) {
         actions.push(NodeAction::LabelNode);
     }
+    if !labels.enabled && !labels.keeper {
+        return actions;
+    }
     // The device plugin must be gone first, or it would create its GpuNode again.
-    if labels.keeper && !labels.enabled && !has_clients && !roles().any(|role| *role == PodRole::Plugin) {
+    if !labels.enabled && !has_clients && facts.plugins().next().is_none() {
         return vec![NodeAction::ReleaseNode];
     }
+    if facts.stale_since.is_some_and(|since| now - since >= PLUGIN_GRACE_PERIOD) {
+        actions.push(NodeAction::ReportPluginGone);
+    }
     for (pod, role) in &facts.pods {
-        match (role, newest) {
-            (PodRole::Rejected { uid }, _) if labels.enabled || labels.keeper => {
+        match (role, &cluster.rollout) {
+            (PodRole::Rejected { uid }, _) => {
                 actions.push(NodeAction::ClearRejectedPod { pod: pod.clone(), uid: uid.clone() });
             }
-            (PodRole::Keeper { uid, revision, is_terminating: false }, Some(newest)) => {
-                let verdict = keeper_verdict(revision == newest, has_clients);
-                let replace = (!verdict.holds && !has_clients)
-                    .then(|| NodeAction::ReplaceKeeper { pod: pod.clone(), uid: uid.clone() });
-                if facts
-                    .gpu_node
-                    .as_ref()
-                    .is_some_and(|gpu_node| !is_reported(gpu_node.keeper_up_to_date.as_ref(), &verdict))
-                {
+            (PodRole::Keeper(keeper), Some(rollout)) if !keeper.is_terminating => {
+                let verdict = rollout.verdict(facts, keeper);
+                let replace = (verdict.reason.parse() == Ok(KeeperReason::Replacing))
+                    .then(|| NodeAction::ReplaceKeeper { pod: pod.clone(), uid: keeper.uid.clone() });
+                if facts.gpu_node.as_ref().is_some_and(|node| !is_reported(node.keeper_up_to_date.as_ref(), &verdict)) {
                     actions.push(NodeAction::ReportKeeper(verdict));
                 }
                 actions.extend(replace);
@@ -115,21 +98,8 @@ pub fn decide(facts: &NodeFacts, newest: Option<&str>) -> Vec<NodeAction> {
             _ => {}
         }
     }
+    actions.extend(eviction::due(facts, cluster.gpus, settings, now).into_iter().map(NodeAction::ClearFailedGpu));
     actions
-}
-
-fn keeper_verdict(is_newest: bool, is_busy: bool) -> Verdict {
-    match (is_newest, is_busy) {
-        (true, _) => Verdict::yes(KeeperReason::UpToDate, "the keeper is the one that the installed chart describes"),
-        (false, false) => Verdict::no(KeeperReason::Replacing, "the keeper is being replaced"),
-        (false, true) => Verdict::no(
-            KeeperReason::WaitingForPods,
-            format!(
-                "replacing the keeper would break every GPU process on the node, so it is waiting until the node has \
-                 no share pods: to have it now, run `kubectl drain {DRAIN_FLAGS}` on the node"
-            ),
-        ),
-    }
 }
 
 fn is_reported(condition: Option<&Condition>, verdict: &Verdict) -> bool {
@@ -141,58 +111,88 @@ mod tests {
     use gpushare_api::node::KEEPER_UP_TO_DATE;
     use k8s_openapi::jiff::Timestamp;
 
-    use super::*;
+    use super::{
+        super::{
+            facts::{
+                DaemonPod, NodeLabels,
+                PodRole::{Keeper, MpsClient, Plugin},
+            },
+            fixtures::{SETTINGS, clock, node, running},
+            keeper::Revisions,
+        },
+        *,
+    };
 
-    fn keeper(revision: &str) -> PodRole {
-        PodRole::Keeper { uid: "uid".into(), revision: revision.into(), is_terminating: false }
+    fn labelled(enabled: bool, keeper: bool, roles: &[PodRole]) -> NodeFacts {
+        NodeFacts { labels: Some(NodeLabels { enabled, keeper }), gpu_node: None, ..node(roles) }
     }
 
-    fn node(enabled: bool, keeper: bool, roles: &[PodRole]) -> NodeFacts {
-        let pods = roles.iter().enumerate().map(|(index, role)| (Key::new("ns", index.to_string()), role.clone()));
-        NodeFacts { labels: Some(NodeLabels { enabled, keeper }), gpu_node: None, pods: pods.collect() }
-    }
-
-    fn reported(facts: NodeFacts) -> NodeFacts {
-        let condition = keeper_verdict(true, false).into_condition(KEEPER_UP_TO_DATE, &[], Timestamp::UNIX_EPOCH);
-        NodeFacts { gpu_node: Some(GpuNodeFacts { keeper_up_to_date: Some(condition) }), ..facts }
-    }
-
-    fn names(facts: &NodeFacts) -> Vec<&'static str> {
+    /// The actions once the facts have held for `seconds`.
+    fn names_after(seconds: u64, mut facts: NodeFacts) -> Vec<&'static str> {
+        let rollout = Rollout { newest: Revisions { keeper: "new".into(), plugin: "new".into() }, budget_left: 1 };
+        let (at, cluster) = (clock(), ClusterFacts { rollout: Some(rollout), ..ClusterFacts::default() });
         let name = |action: &NodeAction| {
             if let NodeAction::ReportKeeper(verdict) = action { verdict.reason } else { action.name() }
         };
-        decide(facts, Some("new")).iter().map(name).collect()
+        facts.observe(at(0));
+        decide(&facts, &cluster, &SETTINGS, at(seconds)).iter().map(name).collect()
+    }
+
+    fn names(facts: NodeFacts) -> Vec<&'static str> {
+        names_after(0, facts)
     }
 
     #[test]
     fn the_keepers_label_lasts_from_enabling_until_the_last_client_has_left() {
-        assert_eq!(names(&node(true, false, &[])), ["LabelNode"]);
-        assert_eq!(names(&node(false, false, &[PodRole::MpsClient, keeper("new")])), ["LabelNode"]);
-        assert_eq!(names(&node(false, true, &[keeper("new")])), ["ReleaseNode"]);
+        assert_eq!(names(labelled(true, false, &[])), ["LabelNode"]);
+        assert_eq!(names(labelled(false, false, &[MpsClient, Keeper(running("new"))])), ["LabelNode"]);
+        assert_eq!(names(labelled(false, true, &[Keeper(running("new"))])), ["ReleaseNode"]);
         for settled in [
-            node(true, true, &[]),
-            node(false, true, &[PodRole::MpsClient]),
-            node(false, true, &[PodRole::Plugin]),
-            node(false, false, &[PodRole::MpsClient]),
-            node(false, false, &[]),
+            labelled(true, true, &[]),
+            labelled(false, true, &[MpsClient]),
+            labelled(false, true, &[Plugin(running("new"))]),
+            labelled(false, false, &[MpsClient]),
+            labelled(false, false, &[]),
         ] {
-            assert_eq!(names(&settled), [""; 0], "{settled:?}");
+            assert_eq!(names(settled.clone()), [""; 0], "{settled:?}");
         }
     }
 
     #[test]
     fn an_outdated_keeper_is_replaced_only_on_an_idle_node() {
-        let idle = || node(true, true, &[keeper("old")]);
-        assert_eq!(names(&reported(idle())), ["Replacing", "ReplaceKeeper"]);
-        assert_eq!(names(&reported(node(true, true, &[keeper("old"), PodRole::MpsClient]))), ["WaitingForPods"]);
-        assert_eq!(names(&reported(node(true, true, &[keeper("new")]))), [""; 0]);
-        assert_eq!(decide(&idle(), None), []);
+        let reported = |roles: &[PodRole]| {
+            let mut facts = node(&[&[Plugin(running("new"))], roles].concat());
+            let verdict = Verdict::yes("UpToDate", "the keeper is the one that the installed chart describes");
+            facts.gpu_node.as_mut().unwrap().keeper_up_to_date =
+                Some(verdict.into_condition(KEEPER_UP_TO_DATE, &[], Timestamp::UNIX_EPOCH));
+            facts
+        };
+        assert_eq!(names(reported(&[Keeper(running("old"))])), ["Replacing", "ReplaceKeeper"]);
+        assert_eq!(names(reported(&[Keeper(running("old")), MpsClient])), ["WaitingForPods"]);
+        assert_eq!(names(reported(&[Keeper(running("new"))])), [""; 0]);
+        assert_eq!(decide(&reported(&[Keeper(running("old"))]), &Default::default(), &SETTINGS, Instant::now()), []);
     }
 
     #[test]
     fn rejected_pods_are_cleared_from_our_nodes_only() {
         let rejected = [PodRole::Rejected { uid: "uid".into() }];
-        assert_eq!(names(&node(true, true, &rejected)), ["ClearRejectedPod"]);
-        assert_eq!(names(&node(false, false, &rejected)), [""; 0]);
+        assert_eq!(names(labelled(true, true, &rejected)), ["ClearRejectedPod"]);
+        assert_eq!(names(labelled(false, false, &rejected)), [""; 0]);
+    }
+
+    #[test]
+    fn a_gpu_node_with_no_plugin_behind_it_is_closed_once() {
+        let unready = || node(&[Plugin(DaemonPod { is_ready: false, ..running("new") })]);
+        let closed = |mut facts: NodeFacts, plugin_is_gone| {
+            let gpu_node = facts.gpu_node.as_mut().unwrap();
+            (gpu_node.is_open, gpu_node.plugin_is_gone) = (false, plugin_is_gone);
+            facts
+        };
+        for stale in [node(&[]), unready(), closed(node(&[]), false)] {
+            assert_eq!((names_after(9, stale.clone()), names_after(10, stale)), (vec![], vec!["ReportPluginGone"]));
+        }
+        for truthful in [node(&[Plugin(running("new"))]), closed(unready(), false), closed(node(&[]), true)] {
+            assert_eq!(names_after(999, truthful), [""; 0]);
+        }
     }
 }

@@ -1,36 +1,49 @@
-//! The node controller's index. It takes changes to pods, Nodes, GpuNodes and the keeper's ControllerRevisions. It
+//! The node controller's index. It takes changes to pods, Nodes, GpuNodes and the DaemonSets' ControllerRevisions. It
 //! returns the nodes that need a reconcile, and the actions for each.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
 
 use gpushare_api::{
-    GpuNode, condition,
+    GpuNode,
     names::{COMPONENT_LABEL, ENABLED_LABEL, KEEPER_LABEL, MEMORY_RESOURCE, SIDECAR_RESOURCE},
-    node::KEEPER_UP_TO_DATE,
     pod,
 };
-use k8s_openapi::{
-    api::{apps::v1::ControllerRevision, core::v1::Pod},
-    apimachinery::pkg::apis::meta::v1::Condition,
-};
+use k8s_openapi::api::{apps::v1::ControllerRevision, core::v1::Pod};
 use kube::{ResourceExt, core::ObjectMeta};
 
-use super::actions::{self, GpuNodeFacts, NodeAction, NodeFacts, NodeLabels, PodRole};
+use super::{
+    actions::{self, ClusterFacts, NodeAction},
+    eviction::{AffectedPod, FailedCount},
+    facts::{DaemonPod, GpuNodeFacts, NodeFacts, NodeLabels, PodRole},
+    keeper::{Revisions, Rollout},
+    settings::NodeSettings,
+};
 use crate::{controllers::runner::Index, watch::Key};
 
-/// The keeper pods' value of [`COMPONENT_LABEL`].
+/// The values of [`COMPONENT_LABEL`] on the two DaemonSets' pods and revisions.
 pub const KEEPER_COMPONENT: &str = "keeper";
+pub const PLUGIN_COMPONENT: &str = "plugin";
 const REVISION_LABEL: &str = "controller-revision-hash";
+/// Helm changes the two DaemonSets one after the other. Meanwhile every plugin would look up to date.
+const REVISION_SETTLE_TIME: Duration = Duration::from_secs(3);
 
-#[derive(Default)]
 pub struct NodeIndex {
     /// The namespace that gpushare is installed in.
     namespace: String,
     whole_gpu_resource: String,
+    settings: NodeSettings,
     nodes: HashMap<Key, NodeFacts>,
     node_of: HashMap<Key, Key>,
-    /// The keeper's revisions by name, each with its number and hash. A rollback gives an old one the highest number.
-    revisions: HashMap<String, (i64, String)>,
+    /// By name, each with its component, number and hash. A rollback gives an old one the highest number.
+    revisions: HashMap<String, (String, i64, String)>,
+    revisions_changed: Instant,
+    /// As of the last [`Index::take_dirty`], less the budget that has been used since.
+    cluster: ClusterFacts,
+    /// The actions that each node needed then.
+    planned: HashMap<Key, Vec<NodeAction>>,
     dirty: HashSet<Key>,
 }
 
@@ -39,18 +52,51 @@ pub fn is_mps_client(pod: &Pod) -> bool {
     !pod::has_ended(pod) && pod::requests(pod, MEMORY_RESOURCE).next().is_some()
 }
 
+pub fn is_running(pod: &Pod) -> bool {
+    let mut statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    statuses.any(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()))
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+/// The node that a DaemonSet has made the pod for. One that cannot be scheduled there must be replaced too.
+fn target_node(pod: &Pod) -> Option<&String> {
+    let affinity = pod.spec.as_ref()?.affinity.as_ref()?.node_affinity.as_ref()?;
+    let terms = &affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms;
+    terms.first()?.match_fields.as_ref()?.iter().find(|field| field.key == "metadata.name")?.values.as_ref()?.first()
+}
+
 impl NodeIndex {
-    pub fn new(namespace: &str, whole_gpu_resource: &str) -> Self {
-        Self { namespace: namespace.into(), whole_gpu_resource: whole_gpu_resource.into(), ..Self::default() }
+    pub fn new(namespace: &str, whole_gpu_resource: &str, settings: NodeSettings) -> Self {
+        Self {
+            namespace: namespace.into(),
+            whole_gpu_resource: whole_gpu_resource.into(),
+            settings,
+            nodes: HashMap::new(),
+            node_of: HashMap::new(),
+            revisions: HashMap::new(),
+            revisions_changed: Instant::now(),
+            cluster: ClusterFacts::default(),
+            planned: HashMap::new(),
+            dirty: HashSet::new(),
+        }
     }
 
     pub fn set_pod(&mut self, key: &Key, pod: Option<&Pod>) {
-        if let Some(node) = self.node_of.remove(key) {
-            self.edit(&node, |facts| drop(facts.pods.remove(key)));
+        let new = pod.and_then(|pod| {
+            let role = self.role(pod)?;
+            let is_daemon = matches!(role, PodRole::Keeper(_) | PodRole::Plugin(_));
+            let node = pod.spec.as_ref()?.node_name.as_ref().or_else(|| target_node(pod).filter(|_| is_daemon))?;
+            Some((role, Key::new("", node)))
+        });
+        // Removing a pod that stays would restart the node's timers.
+        if let Some(old) = self.node_of.remove(key).filter(|old| new.as_ref().is_none_or(|(_, node)| node != old)) {
+            self.edit(&old, |facts| drop(facts.pods.remove(key)));
         }
-        if let Some((role, node)) = pod.and_then(|pod| Some((self.role(pod)?, pod.spec.as_ref()?.node_name.as_ref()?)))
-        {
-            let node = Key::new("", node);
+        if let Some((role, node)) = new {
             self.edit(&node, |facts| drop(facts.pods.insert(key.clone(), role)));
             self.node_of.insert(key.clone(), node);
         }
@@ -66,17 +112,19 @@ impl NodeIndex {
     }
 
     pub fn set_gpu_node(&mut self, key: &Key, node: Option<&GpuNode>) {
-        let gpu_node = node.and_then(|node| node.status.as_ref()).map(|status| GpuNodeFacts {
-            keeper_up_to_date: condition::find(&status.conditions, KEEPER_UP_TO_DATE).cloned(),
-        });
+        let gpu_node = node.and_then(|node| node.status.as_ref()).map(GpuNodeFacts::of);
         self.edit(key, |facts| facts.gpu_node = gpu_node);
     }
 
     pub fn set_revision(&mut self, name: &str, revision: Option<&ControllerRevision>) {
         self.revisions.remove(name);
-        let revision = revision.and_then(|found| Some((found.revision, found.labels().get(REVISION_LABEL)?.clone())));
+        let revision = revision.and_then(|found| {
+            let label = |name| found.labels().get(name).cloned();
+            Some((label(COMPONENT_LABEL)?, found.revision, label(REVISION_LABEL)?))
+        });
         self.revisions.extend(revision.map(|revision| (name.to_owned(), revision)));
-        self.dirty.extend(self.nodes.keys().cloned());
+        (self.revisions_changed, self.cluster.rollout) = (Instant::now(), None);
+        self.nodes.values_mut().for_each(|facts| facts.replacing = None);
     }
 
     /// The share pods of all nodes.
@@ -85,13 +133,61 @@ impl NodeIndex {
         pods.filter(|(_, role)| **role == PodRole::MpsClient).map(|(key, _)| key)
     }
 
-    pub(super) fn actions(&self, node: &Key) -> Vec<NodeAction> {
-        let newest = self.revisions.values().max().map(|(_, hash)| hash.as_str());
-        self.nodes.get(node).map(|facts| actions::decide(facts, newest)).unwrap_or_default()
+    /// The caller must carry them out: a keeper's replacement counts against the budget from now on.
+    pub(super) fn take_actions(&mut self, node: &Key, now: Instant) -> Vec<NodeAction> {
+        let Some(facts) = self.nodes.get_mut(node) else { return Vec::new() };
+        let actions = actions::decide(facts, &self.cluster, &self.settings, now);
+        for action in &actions {
+            if let (NodeAction::ReplaceKeeper { uid, .. }, Some(rollout)) = (action, &mut self.cluster.rollout)
+                && facts.replacing.replace(uid.clone()).is_none()
+            {
+                rollout.budget_left = rollout.budget_left.saturating_sub(1);
+            }
+        }
+        actions
     }
 
-    pub(super) fn keeper_condition(&self, node: &Key) -> Option<&Condition> {
-        self.nodes.get(node)?.gpu_node.as_ref()?.keeper_up_to_date.as_ref()
+    pub(super) fn postpone(&mut self, node: &Key, affected: &AffectedPod, delay: Duration) {
+        if let Some(facts) = self.nodes.get_mut(node) {
+            facts.next_attempt.insert((affected.uid.clone(), affected.is_paused), Instant::now() + delay);
+        }
+    }
+
+    pub(super) fn gpu_node(&self, node: &Key) -> Option<&GpuNodeFacts> {
+        self.nodes.get(node)?.gpu_node.as_ref()
+    }
+
+    /// The GpuNodes of the enabled nodes.
+    pub(super) fn gpu_nodes(&self) -> impl Iterator<Item = (&Key, &GpuNodeFacts)> {
+        let enabled = self.nodes.iter().filter(|(_, facts)| facts.is_enabled());
+        enabled.filter_map(|(key, facts)| Some((key, facts.gpu_node.as_ref()?)))
+    }
+
+    pub(super) fn is_eviction_paused(&self) -> bool {
+        self.settings.eviction && FailedCount::of(self.nodes.values()).pauses_eviction(&self.settings)
+    }
+
+    /// Marks the nodes whose actions have changed through the passing of time or through other nodes.
+    fn plan(&mut self, now: Instant) {
+        let newest = |component| {
+            let own = self.revisions.values().filter(|(of, ..)| of == component);
+            own.max().map(|(.., hash)| hash.clone())
+        };
+        let has_settled = now - self.revisions_changed >= REVISION_SETTLE_TIME;
+        let revisions = newest(KEEPER_COMPONENT).zip(newest(PLUGIN_COMPONENT)).filter(|_| has_settled);
+        let rollout = revisions.map(|(keeper, plugin)| {
+            Rollout::of(Revisions { keeper, plugin }, self.settings.max_unavailable, self.nodes.values(), now)
+        });
+        self.cluster = ClusterFacts { rollout, gpus: FailedCount::of(self.nodes.values()) };
+
+        let before = std::mem::take(&mut self.planned);
+        for (key, facts) in &self.nodes {
+            let actions = actions::decide(facts, &self.cluster, &self.settings, now);
+            if !actions.is_empty() {
+                self.dirty.extend((before.get(key) != Some(&actions)).then(|| key.clone()));
+                self.planned.insert(key.clone(), actions);
+            }
+        }
     }
 
     fn role(&self, pod: &Pod) -> Option<PodRole> {
@@ -100,13 +196,16 @@ impl NodeIndex {
         let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
         let is_our_daemon = pod.metadata.namespace.as_ref() == Some(&self.namespace)
             && controller.is_some_and(|owner| owner.kind == "DaemonSet" && owner.name.starts_with("gpushare-"));
+        let daemon = || DaemonPod {
+            uid: uid(),
+            revision: pod.labels().get(REVISION_LABEL).cloned().unwrap_or_default(),
+            is_running: is_running(pod),
+            is_ready: is_ready(pod),
+            is_terminating,
+        };
         match pod.labels().get(COMPONENT_LABEL).filter(|_| is_our_daemon).map(String::as_str) {
-            Some(KEEPER_COMPONENT) => Some(PodRole::Keeper {
-                uid: uid(),
-                revision: pod.labels().get(REVISION_LABEL)?.clone(),
-                is_terminating,
-            }),
-            Some("plugin") => Some(PodRole::Plugin),
+            Some(KEEPER_COMPONENT) => Some(PodRole::Keeper(daemon())),
+            Some(PLUGIN_COMPONENT) => Some(PodRole::Plugin(daemon())),
             _ if is_mps_client(pod) => Some(PodRole::MpsClient),
             _ => (controller.is_some() && !is_terminating && self.was_rejected(pod))
                 .then(|| PodRole::Rejected { uid: uid() }),
@@ -127,6 +226,7 @@ impl NodeIndex {
     fn edit(&mut self, node: &Key, edit: impl FnOnce(&mut NodeFacts)) {
         let facts = self.nodes.entry(node.clone()).or_default();
         edit(facts);
+        facts.observe(Instant::now());
         if *facts == NodeFacts::default() {
             self.nodes.remove(node);
             self.dirty.remove(node);
@@ -146,6 +246,35 @@ impl Index for NodeIndex {
     }
 
     fn take_dirty(&mut self) -> Vec<Key> {
+        self.plan(Instant::now());
         self.dirty.drain().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::fixtures::{SETTINGS, clock, node, running},
+        *,
+    };
+
+    #[test]
+    fn of_many_idle_nodes_only_the_budget_loses_its_keepers_before_the_watch_shows_it() {
+        let mut index = NodeIndex::new("gpushare-system", "whole", SETTINGS);
+        let (at, keys) = (clock(), Vec::from_iter((0..20).map(|n| Key::new("", n.to_string()))));
+        for key in &keys {
+            index.nodes.insert(key.clone(), node(&[PodRole::Plugin(running("new")), PodRole::Keeper(running("old"))]));
+        }
+        for component in [KEEPER_COMPONENT, PLUGIN_COMPONENT] {
+            index.revisions.insert(component.into(), (component.into(), 2, "new".into()));
+        }
+        let mut replaced_at = |second| {
+            index.plan(at(second));
+            let is_replacement = |action: &NodeAction| matches!(action, NodeAction::ReplaceKeeper { .. });
+            Vec::from_iter(keys.iter().filter(|key| index.take_actions(key, at(second)).iter().any(is_replacement)))
+        };
+        assert!(replaced_at(1).is_empty(), "Helm may not have changed the other DaemonSet yet");
+        assert_eq!(replaced_at(5), [&keys[0], &keys[1]]);
+        assert_eq!(replaced_at(60), [&keys[0], &keys[1]]);
     }
 }

@@ -12,12 +12,15 @@ use gpushare_api::{
 
 use crate::{gpu_model, watch::Key};
 
+const PLUGIN_GONE: &str = "its node's device plugin has gone, so the health of its GPU is unknown";
+
 /// One container's part of a GPU, as the GpuNode reports it.
 #[derive(Debug, PartialEq)]
 pub struct ContainerGpu {
     pub pod_uid: String,
     pub gpu_index: u32,
     pub is_healthy: bool,
+    pub plugin_is_gone: bool,
     pub entry: RunningPod,
 }
 
@@ -70,7 +73,7 @@ pub struct NodeGpus {
 
 impl NodeGpus {
     pub fn of(name: &str, status: &GpuNodeStatus) -> Self {
-        let mut node = Self::default();
+        let (mut node, plugin_is_gone) = (Self::default(), status.plugin_is_gone());
         for gpu in &status.gpus {
             if status.fixed_mode != Some(Mode::Whole) {
                 let has_room =
@@ -94,12 +97,12 @@ impl NodeGpus {
                     peak_mib: tenant.peak_mib,
                     mps: tenant.mps,
                     outdated: false,
-                    problem: problem(gpu, tenant),
+                    problem: plugin_is_gone.then(|| PLUGIN_GONE.into()).or_else(|| problem(gpu, tenant)),
                 };
                 let (pod_uid, is_healthy) = (tenant.pod_uid.clone(), gpu.health == Health::Healthy);
                 let containers = node.containers.entry(Key::new(&tenant.namespace, &tenant.pod)).or_default();
                 containers.reserve_exact(1);
-                containers.push(ContainerGpu { pod_uid, gpu_index: gpu.index, is_healthy, entry });
+                containers.push(ContainerGpu { pod_uid, gpu_index: gpu.index, is_healthy, plugin_is_gone, entry });
             }
         }
         node

@@ -112,8 +112,15 @@ fn readiness(
     spec: &GpuShareSpec,
     memory: &MemoryByModel,
 ) -> Verdict {
-    if let Some(ContainerGpu { is_healthy, entry: RunningPod { name, mps, problem: Some(problem), .. }, .. }) = worst {
+    if let Some(ContainerGpu {
+        is_healthy,
+        plugin_is_gone,
+        entry: RunningPod { name, mps, problem: Some(problem), .. },
+        ..
+    }) = worst
+    {
         let reason = match (is_healthy, mps) {
+            _ if *plugin_is_gone => ShareReadyReason::PluginGone,
             (false, _) => ShareReadyReason::GpuUnhealthy,
             (true, Attachment::Outside) => ShareReadyReason::OutsideMps,
             (true, _) => ShareReadyReason::UnsafeComputeLimit,
