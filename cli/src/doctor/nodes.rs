@@ -6,7 +6,7 @@ use gpushare_api::{
     condition::{self, READY},
     names::{DRAIN_FLAGS, ENABLED_LABEL, MODE_LABEL},
     node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
-    reason::{NodeReadyReason, SharingReason},
+    reason::{KeeperReason, NodeReadyReason, SharingReason},
 };
 use k8s_openapi::{
     api::core::v1::{Node, Pod},
@@ -204,8 +204,11 @@ fn mps(facts: &InspectedNode) -> Vec<Finding> {
         let cure = "set the chart's keeper.holdSeconds above 0, on Linux 5.6 or later with ptrace allowed to root";
         Check::Mps.warning("NoKillProtection", format!("a killed pod can break its neighbours. {why}"), cure)
     });
-    let outdated = facts.false_condition(KEEPER_UP_TO_DATE).map(|(_, why)| {
-        let cure = format!("when it suits you, run `kubectl drain {} {DRAIN_FLAGS}`", facts.name);
+    let outdated = facts.false_condition(KEEPER_UP_TO_DATE).map(|(reason, why)| {
+        let cure = match reason.parse() {
+            Ok(KeeperReason::WaitingForRollout) => "wait; if the upgrade has broken a node, run `helm rollback`".into(),
+            _ => format!("when it suits you, run `kubectl drain {} {DRAIN_FLAGS}`", facts.name),
+        };
         Check::Mps.warning("KeeperOutdated", why, cure)
     });
     faults.chain(unprotected).chain(outdated).collect()

@@ -97,15 +97,19 @@ pub fn of_unwatched_pods(
 }
 
 /// Keeps the allocations of running pods that the kubelet left out. A restarting kubelet answers before it has found
-/// its pods again.
-pub fn with_omitted<'a>(
+/// its pods again, which takes as long as the API server is down. `pods` is `None` until they have been listed, and
+/// then any pod may be running.
+pub fn with_omitted(
     mut listed: Vec<ContainerAllocation>,
     before: &[ContainerAllocation],
-    pods: impl Iterator<Item = &'a Pod>,
+    pods: Option<&[&Pod]>,
 ) -> Vec<ContainerAllocation> {
-    let living = pods.filter(|pod| !pod::has_ended(pod)).filter_map(|pod| pod.metadata.uid.as_ref());
+    let is_running = |uid: &String| {
+        pods.is_none_or(|pods| pods.iter().any(|pod| pod.metadata.uid.as_ref() == Some(uid) && !pod::has_ended(pod)))
+    };
+    let uids = before.iter().map(|allocation| &allocation.pod_uid);
     let omitted: BTreeSet<_> =
-        living.filter(|uid| listed.iter().all(|allocation| allocation.pod_uid != **uid)).collect();
+        uids.filter(|uid| listed.iter().all(|allocation| allocation.pod_uid != **uid) && is_running(uid)).collect();
     listed.extend(before.iter().filter(|allocation| omitted.contains(&allocation.pod_uid)).cloned());
     listed.sort_by(|a, b| (&a.namespace, &a.pod, &a.container).cmp(&(&b.namespace, &b.pod, &b.container)));
     listed
@@ -266,8 +270,9 @@ mod tests {
     #[test]
     fn a_living_pod_that_the_kubelet_omits_keeps_its_allocation() {
         let before = joined(&pod(2, "Running"));
-        assert_eq!(with_omitted(vec![], &before, [&pod(2, "Running")].into_iter()), before);
-        assert_eq!(with_omitted(vec![], &before, [&pod(2, "Failed")].into_iter()), []);
+        assert_eq!(with_omitted(vec![], &before, Some(&[&pod(2, "Running")])), before);
+        assert_eq!(with_omitted(vec![], &before, None), before);
+        assert_eq!(with_omitted(vec![], &before, Some(&[&pod(2, "Failed")])), []);
     }
 
     #[test]

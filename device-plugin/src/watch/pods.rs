@@ -85,8 +85,6 @@ pub async fn refresh_allocations(plugin: Arc<Plugin>) -> anyhow::Result<()> {
     let mut seen = BTreeSet::new();
     loop {
         match pod_resources::read(&plugin.config).await {
-            // A kubelet that does not even list the plugin's own pod has just restarted.
-            Ok(record) if record.listed.is_empty() => sleep(MIN_REFRESH_INTERVAL).await,
             Ok(record) => {
                 let all_known = refresh(&plugin, &record, &mut seen);
                 sleep(MIN_REFRESH_INTERVAL).await;
@@ -114,7 +112,11 @@ fn refresh(plugin: &Plugin, record: &KubeletRecord, seen: &mut BTreeSet<String>)
     let unwatched = allocations::of_unwatched_pods(record, seen, &listed, whole_resource);
     let all_known = unwatched.is_empty();
     listed.extend(unwatched);
-    let allocations = allocations::with_omitted(listed, plugin.state.borrow().allocations(), pods());
+    let allocations = allocations::with_omitted(
+        listed,
+        plugin.state.borrow().allocations(),
+        pods_listed.then_some(&Vec::from_iter(pods())),
+    );
     let present: BTreeSet<_> = allocations.iter().map(|allocation| allocation.pod_uid.clone()).collect();
     plugin.state.send_if_modified(|state| {
         state.pod_events.retain(|uid, _| present.contains(uid));
@@ -122,7 +124,7 @@ fn refresh(plugin: &Plugin, record: &KubeletRecord, seen: &mut BTreeSet<String>)
     });
     plugin.update(|state| &mut state.allocations, Some(allocations));
     plugin.update(|state| &mut state.pods_listed, pods_listed);
-    all_known
+    all_known && pods_listed
 }
 
 #[cfg(test)]

@@ -174,6 +174,28 @@ fn a_running_pod_keeps_its_whole_gpu_when_the_resource_is_renamed() {
 }
 
 #[test]
+fn a_gpu_held_under_a_former_resource_is_taken_and_the_others_are_not() {
+    // Placement knows a pod that has the default name, and none that has another.
+    for former in [WHOLE_RESOURCE, "example.com/gpu"] {
+        let settings = PlacementSettings { whole_gpu_resource: "nvidia.com/gpu".into(), ..Default::default() };
+        let mut cluster = Cluster::with(settings, &[&[15, 15]]);
+        let (mut offered, _) = node("n", &[("A100", 15); 2]);
+        let allocatable = offered.status.as_mut().unwrap().allocatable.as_mut().unwrap();
+        allocatable.insert("nvidia.com/gpu".into(), serde_json::from_value(json!("1")).unwrap());
+        cluster.state.set_node("n", Some(&offered));
+        cluster.run(pod("old", &[(former, 1)]), "n-0");
+        let tenant = gpushare_api::node::Tenant {
+            pod_uid: "old".into(),
+            former_resource: Some(former.into()),
+            ..Default::default()
+        };
+        cluster.report(|report| report.status.as_mut().unwrap().gpus[0].tenants.push(tenant));
+        assert_eq!(cluster.place(pod("new", &[("nvidia.com/gpu", 1)])), "n-1");
+        cluster.refuses(&share("a", 1), "room");
+    }
+}
+
+#[test]
 fn a_node_that_lost_its_label_is_ours_until_its_gpu_node_is_gone() {
     let mut cluster = renamed();
     cluster.run(share("a", 1), "n-0");
