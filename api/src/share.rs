@@ -85,7 +85,7 @@ pub struct GpuShareSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub python_spawn: Option<PythonSpawn>,
 
-    /// Whether vLLM, JAX, TensorFlow and CuPy get memory defaults that fit the share. Left out: true, unless
+    /// Whether vLLM, SGLang, JAX, TensorFlow and CuPy get memory defaults that fit the share. Left out: true, unless
     /// pythonSpawn is Never.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine_sizing: Option<bool>,

@@ -3,6 +3,7 @@
 e2e/simulated-driver/with-gpus pytest spawn-safe/tests
 
 GPUSHARE_TEST_PYTHONS lists the interpreters to try, separated by colons; the default is the one that runs pytest.
+GPUSHARE_TEST_ENGINES is a folder with the packages of requirements-no-deps.txt.
 """
 
 import os

@@ -100,6 +100,79 @@ def test_vllm(own):
 
 
 @pytest.mark.parametrize(
+    ("version", "warned"), [((0, 8, 5), True), ((0, 9, 0, 1), True), ((0, 9, 1), False), ((0, 1, "dev1"), False)]
+)
+def test_a_vllm_that_cannot_work_in_a_share_is_named(own, version, warned):
+    own.write("vllm/__init__.py", f"__version_tuple__, __version__ = {version}, 'X'")
+    own.write("vllm/v1/worker/gpu_worker.py", "")
+    assert ("use vLLM 0.9.1 or later" in own.run("import vllm.v1.worker.gpu_worker", **SHARE).stderr) == warned
+
+
+def test_sglang_leaves_room_in_the_share_for_what_it_plans(own):
+    """SGLang's own choice of settings, without its kernels, its models and their dependencies."""
+    own.write("bin/nvidia-smi", "#!/bin/sh\necho 80000\n").chmod(0o755)
+    program = """
+        import importlib.machinery, torch
+        from unittest.mock import MagicMock
+        LEFT_OUT = ("triton PIL torchvision transformers huggingface_hub pybase64 requests aiohttp meteorjson psutil "
+                    "zmq urllib3 safetensors tokenizers sglang.lang sglang.kernels sglang.srt.hf_transformers "
+                    "sglang.srt.layers sglang.srt.multimodal sglang.srt.configs")
+        class Mocks:
+            def find_spec(self, name, path, target=None):
+                needed = name in ("sglang.srt.configs", "sglang.srt.configs.unlimited_ocr_v2")
+                if not needed and any(f"{name}.".startswith(f"{package}.") for package in LEFT_OUT.split()):
+                    return importlib.machinery.ModuleSpec(name, self, is_package=True)
+            def create_module(self, spec):
+                return MagicMock(__path__=[], __spec__=spec, __version__="9.9.9")
+            def exec_module(self, module):
+                pass
+        sys.meta_path.insert(0, Mocks())
+        from sglang.srt.arg_groups import cuda_graph_hook, memory_hook
+        from sglang.srt.server_args import ServerArgs
+        from sglang.srt.utils import device
+        device.is_cuda = lambda: True
+        model = MagicMock(is_multimodal=False, context_len=32768)
+        memory_hook.model_config_of, memory_hook.use_mla_backend = lambda _: model, lambda _: False
+        import sglang.srt.arg_groups.model_overrides.nemotron_decision as other_model
+        other_model.apply_nemotron_decision_prefill_defaults = MagicMock()
+        other_model.nemotron_decision_activation_reserve_mb = MagicMock(return_value=None)
+
+        for mib, given in [(9600, None), (39360, None), (3456, None), (9600, 0.8), ("x", None)]:
+            os.environ.update(GPUSHARE_MEMORY_MIB=str(mib), GPUSHARE_MEMORY_FRACTION=str(mib != "x" and mib / 80000))
+            arguments = ServerArgs(model_path="dummy", device="cuda", mem_fraction_static=given)
+            arguments.resolve_once()
+            cuda_graph_hook.parse_cuda_graph_config(arguments)
+            memory_hook.handle_gpu_memory_settings(arguments)
+            memory_hook.handle_mem_fraction_static(arguments)
+            chosen = memory_hook.resolving_view(arguments)
+            print("=", chosen.mem_fraction_static, chosen.chunked_prefill_size)
+    """
+    variables = {"PATH": f"{own.folder}/bin:{os.environ['PATH']}", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": ""}
+    variables["PYTHONPATH"] = os.environ.get("GPUSHARE_TEST_ENGINES", "")
+    lines = last_lines(own, program, hooks_may_fail=True, HOME=str(own.folder), **variables)
+    small, large, tiny, given, unsized = ((float(line.split()[0]), int(line.split()[1])) for line in lines)
+
+    # It keeps 1 - fraction of free memory for activations, which it puts at 1.5 MiB for each token of a chunk.
+    def fits(mib, fraction, chunk):
+        return fraction > 0 and mib * (1 - fraction) >= 1.5 * chunk
+
+    assert fits(9600, *small) and fits(39360, *large) and not fits(9600, *unsized), lines
+    assert small[0] > 0.4 and large[0] > 0.7 and tiny[0] > 0.3, lines
+    assert given == (0.8, small[1]) and tiny[1] == small[1] < large[1] < unsized[1]
+
+
+@pytest.mark.parametrize("module", ["utils.py", "utils/common.py"])
+def test_sglang_is_sized_where_older_versions_ask_for_the_cards_size(own, module):
+    own.write(f"sglang/srt/{module}", "def get_nvgpu_memory_capacity(): return 80000.0")
+    own.write("sglang/__init__.py", "")
+    if "/" in module:
+        own.write("sglang/srt/utils/__init__.py", "from .common import *")
+    program = "from sglang.srt import utils; print('=', utils.get_nvgpu_memory_capacity())"
+    assert last_lines(own, program) == ["9600.0"]
+    assert last_lines(own, program, GPUSHARE_ENGINE_SIZING="off") == ["80000.0"]
+
+
+@pytest.mark.parametrize(
     ("mode", "switch", "sized", "hooked"),
     [("auto", "", True, True), ("auto", "off", False, True), ("never", "", False, False), ("never", "on", True, False)],
 )

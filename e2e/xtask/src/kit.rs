@@ -94,6 +94,16 @@ pub fn python_with_libraries(workspace: &Workspace) -> Result<PathBuf> {
     Ok(folder?.join("bin/python"))
 }
 
+/// A folder for that Python's `PYTHONPATH`, with the packages of `spawn-safe/tests/requirements-no-deps.txt`.
+pub fn engines(workspace: &Workspace) -> Result<PathBuf> {
+    let requirements = workspace.root.join("spawn-safe/tests/requirements-no-deps.txt");
+    let python = python_with_libraries(workspace)?;
+    workspace.cache.folder("engines", (&python, std::fs::read(&requirements)?), |folder| {
+        let mut pip = cmd!(python, "-m", "pip", "install", "--requirement", requirements, "--target", folder);
+        pip.args(["--no-deps", "--no-compile"]).read().map(drop)
+    })
+}
+
 /// The folder with `prometheus` and `promtool`.
 pub fn prometheus(workspace: &Workspace) -> Result<PathBuf> {
     workspace.cache.folder("prometheus", PROMETHEUS, |folder| {

@@ -53,7 +53,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
         scope.spawn(|| kit::prometheus(workspace).ok());
         if selects(&options.filters, "spawn-safe") {
             scope.spawn(|| kit::pythons(workspace, &kit::TESTED_PYTHONS).ok());
-            scope.spawn(|| kit::python_with_libraries(workspace).ok());
+            scope.spawn(|| kit::engines(workspace).ok());
         }
         Artifacts::prepare_for(workspace, false, options.versions)
     })?;
@@ -132,7 +132,7 @@ fn suites(
             let mut pytest = cmd!("e2e/simulated-driver/with-gpus", "--gpus", gpus, python, "-m", "pytest", folder);
             pytest.args(&options.pytest_flags).env("SIMULATED_GPU", artifacts.programs.join("simulated-gpu"));
             if name == "spawn-safe" {
-                pytest.env(
+                pytest.env("GPUSHARE_TEST_ENGINES", kit::engines(workspace)?).env(
                     "GPUSHARE_TEST_PYTHONS",
                     std::env::join_paths(kit::pythons(workspace, &kit::TESTED_PYTHONS)?)?,
                 );

@@ -29,9 +29,13 @@ SPAWN_HOOKS = {
 ENGINE_HOOKS = {
     "cupy": "engines.defaults.cupy",
     "jaxlib.xla_client": "engines.defaults.jax",
+    **dict.fromkeys(
+        ("sglang.srt.utils", "sglang.srt.utils.common", "sglang.srt.utils.device"), "engines.defaults.sglang"
+    ),
     "tensorflow.python.eager.context": "engines.defaults.tensorflow",
     "vllm.engine.arg_utils": "engines.defaults.vllm_arguments",
     "vllm.entrypoints.llm": "engines.defaults.vllm_llm",
+    "vllm.v1.worker.gpu_worker": "engines.defaults.vllm_worker",
 }
 HOOKS: "dict[str, list[str]]" = {}
 """Those that are switched on."""

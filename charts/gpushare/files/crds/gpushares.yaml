@@ -78,7 +78,7 @@ spec:
                 type: array
               engineSizing:
                 description: |-
-                  Whether vLLM, JAX, TensorFlow and CuPy get memory defaults that fit the share. Left out: true, unless
+                  Whether vLLM, SGLang, JAX, TensorFlow and CuPy get memory defaults that fit the share. Left out: true, unless
                   pythonSpawn is Never.
                 nullable: true
                 type: boolean

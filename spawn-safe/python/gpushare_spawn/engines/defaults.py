@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from typing import Any, Callable, Iterator
 
 from .. import report
@@ -15,6 +16,8 @@ from ..hooks import frameworks
 from . import usable
 
 VLLM_SETTING = "gpu_memory_utilization"
+# SGLang sets about 4 GiB aside on the smallest card, and would have nothing left of one much smaller than this.
+SGLANG_SMALLEST_CARD_MIB = 8192
 
 
 def _rounded_down(fraction: float) -> float:
@@ -91,6 +94,29 @@ def cupy(module: Any) -> None:
     frameworks.on_first_allocation(module, limit_pool)
 
 
+def sglang(module: Any) -> None:
+    """Gives SGLang the share as the card's size.
+
+    It applies `mem_fraction_static` to free memory, which is already the share. But it chooses that fraction, its
+    prefill chunk and its CUDA graphs by the card's size. What the fraction leaves of a share would not hold those two.
+    """
+    real = vars(module).get("get_nvgpu_memory_capacity")
+    # Which of the hooked modules defines it depends on the version.
+    if real is None or real.__module__ != module.__name__:
+        return
+
+    @functools.wraps(real)
+    def get_nvgpu_memory_capacity() -> Any:
+        with report.harmless("sizing SGLang"):
+            mib, fraction = usable()
+            size = min(max(mib, SGLANG_SMALLEST_CARD_MIB), round(mib / fraction))
+            report.verbose(f"sized SGLang as for a card of {size} MiB")
+            return float(size)
+        return real()
+
+    module.get_nvgpu_memory_capacity = get_nvgpu_memory_capacity
+
+
 def _vllm_default() -> float:
     # As on a whole card, a tenth is left for what vLLM does not count.
     return _rounded_down(usable()[1] * 0.9)
@@ -114,6 +140,17 @@ def vllm_arguments(module: Any) -> None:
 
 def vllm_llm(module: Any) -> None:
     _set_default(module.LLM.__init__, VLLM_SETTING, _vllm_default())
+
+
+def vllm_worker(_: Any) -> None:
+    """Explains why the V1 engine of an old vLLM is about to find no memory for its cache."""
+    vllm = sys.modules["vllm"]
+    # A build from sources without tags calls itself 0.1.
+    if (0, 6) <= vllm.__version_tuple__[:3] < (0, 9, 1):
+        report.say(
+            f"vLLM {vllm.__version__} counts all of the card outside this share as memory that it has used, and will "
+            "find none for its cache: use vLLM 0.9.1 or later, or set VLLM_USE_V1=0"
+        )
 
 
 def _set_default(function: Any, name: str, value: float) -> None:
