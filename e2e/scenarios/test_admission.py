@@ -120,7 +120,10 @@ def test_every_qos_class_is_kept(ns):
     assert qos(ns)[0] == "BestEffort"
     found, sidecar = qos(ns, main=burstable)
     assert (found, sidecar["limits"]) == ("Burstable", {"memory": "64Mi", "gpushare.dev/sidecar": "1"})
-    assert qos(ns, resources=budget)[0] == "Guaranteed"
+    # Before Kubernetes 1.34, a pod cannot have resources of its own.
+    if ns.api.request("GET", "/version")["gitVersion"] >= "v1.34":
+        assert qos(ns, resources=budget)[0] == "Guaranteed"
+    assert qos(ns, main={"resources": budget})[0] == "Guaranteed"
 
     ns.create(limit_range(default={"cpu": "1", "memory": "1Gi"}, maxLimitRequestRatio={"cpu": "2", "memory": "3"}))
     main = {"resources": {"requests": {"cpu": "600m"}}}

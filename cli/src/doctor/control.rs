@@ -22,12 +22,12 @@ pub fn installation(facts: &Facts) -> Option<Finding> {
         (false, Ok(false)) => Some(Check::Chart.failed(
             "NoCrds",
             "the chart is installed, but the kinds GpuShare and GpuNode are not",
-            "set the chart's crds.install to true, or apply the folder crds/",
+            "set the chart's crds.install to true, or apply the release's gpushare-crds.yaml",
         )),
         (false, _) | (_, Ok(true)) => Some(Check::Chart.failed(
             "NotInstalled",
             "gpushare is not installed in this cluster",
-            "check --context, or run `helm install gpushare charts/gpushare -n gpushare-system --create-namespace`",
+            "check --context, or run `helm install gpushare CHART -n gpushare-system --create-namespace`",
         )),
         _ => None,
     }

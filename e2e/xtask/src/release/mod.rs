@@ -27,7 +27,16 @@ use crate::{
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const NOTICES: &str = "third-party-licenses.txt";
-const MANUAL: [&str; 5] = ["README.md", "CONTRIBUTING.md", "LICENSE", "docs", "examples"];
+/// The manual, and the files that it tells users to load.
+const MANUAL: [&str; 7] = [
+    "README.md",
+    "CONTRIBUTING.md",
+    "LICENSE",
+    "docs",
+    "examples",
+    "charts/gpushare/files/alerts.yaml",
+    "charts/gpushare/files/dashboard.json",
+];
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpushare_api::{condition::Verdict, reason::KeeperReason};
+use gpushare_api::{condition::Verdict, names::DRAIN_FLAGS, reason::KeeperReason};
 
 use super::{
     facts::{DaemonPod, NodeFacts},
@@ -44,8 +44,10 @@ impl Rollout {
         } else if keeper.is_running && facts.has_clients() {
             Verdict::no(
                 KeeperReason::WaitingForPods,
-                "replacing the keeper would break every GPU process on the node, so it is waiting until the node has no \
-                 share pods: drain the node to have it now",
+                format!(
+                    "replacing the keeper would break every GPU process on the node, so it is waiting until the node \
+                     has no share pods: to have it now, run `kubectl drain {DRAIN_FLAGS}` on the node"
+                ),
             )
         } else if facts.replacing.is_some() || (plugin_runs && self.budget_left > 0) {
             Verdict::no(KeeperReason::Replacing, "the keeper is being replaced")
