@@ -1,5 +1,7 @@
 """Pods leave a GPU that stays failed, and the GPU stays in every view until it is back or removed."""
 
+import re
+
 import pytest
 
 from harness import deployment, kubectl, stays, wait_for
@@ -67,10 +69,8 @@ def test_a_deployment_leaves_a_lost_gpu_which_stays_failed_until_it_is_removed(a
     release.wait_ready(1, named="plugin")
     assert wait_node_reason(node, "Serving") == "2 of 3 GPUs are healthy."
     assert (gpu_status(node, index)["uuid"], gpu_status(node, index)["health"]) == (uuid, "Failed")
-    lines = metrics(release, "plugin").splitlines()
-    assert [float(line.split()[-1]) for line in lines if line.startswith("gpushare_gpu_healthy") and uuid in line] == [
-        0
-    ]
+    [healthy] = re.findall(rf"^gpushare_gpu_healthy.*{uuid}.* (\S+)$", metrics(release, "plugin"), re.M)
+    assert float(healthy) == 0
     assert "Failed: NVML cannot find it" in kubectl("gpushare", "top", "-A")
     cure = f"gpushare.dev/removed-gpus={uuid}"
     assert cure in "".join(kubectl("gpushare", "doctor", fails=True).split())

@@ -6,6 +6,7 @@ With GPUSHARE_RECORD_RELEASE=1 it also rewrites release-0.1/, which e2e/scenario
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -151,14 +152,15 @@ def test_pods_and_stored_objects_survive_an_upgrade_from_0_1_and_a_rollback(old_
     assert old_cli_names - set(cli_names(ns, old_cli)) == set()
 
     # After the rollback, the old plugin serves the pods of both releases.
-    open_since = condition(node.gpu_node(), "Ready")["lastTransitionTime"]
-    release.helm("rollback")
+    with ThreadPoolExecutor() as background:
+        rollback = background.submit(release.helm, "rollback")
+        # The new plugin closes its node first, although the old CRD refuses some of its fields.
+        wait_node_reason(node, "Stopping")
+        rollback.result()
     release.chart = old_chart
     release.wait()
     assert set(images(release).values()) == {OLD_IMAGE}
     wait_node_reason(node, "Serving")
-    # The new plugin closed the node before it stopped, although the old CRD refuses some of its fields.
-    assert condition(node.gpu_node(), "Ready")["lastTransitionTime"] != open_since
     wait_node_reason(node, "UpToDate", "KeeperUpToDate")
     assert_unharmed(*bystanders, new_victim)
     assert_whole(before, ns, node, bystanders)
