@@ -302,6 +302,10 @@ spec:
                   - uuid
                   type: object
                 type: array
+              injection:
+                description: "How the driver reaches a container: Runtime, CDI or Mounts."
+                nullable: true
+                type: string
               summary:
                 description: The GPUs at a glance.
                 nullable: true

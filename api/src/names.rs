@@ -6,6 +6,8 @@ pub const SHARE_LABEL: &str = "gpushare.dev/share";
 pub const ENABLED_LABEL: &str = "gpushare.dev/enabled";
 /// Node label: `whole` or `shared` fixes how the node's GPUs are handed out.
 pub const MODE_LABEL: &str = "gpushare.dev/mode";
+/// Node label of NVIDIA's GPU Operator: any value but `true` asks other software to release the driver.
+pub const DRIVER_CLIENT_LABEL: &str = "nvidia.com/gpu.deploy.client";
 /// Node label, kept by the operator: `true` keeps the keeper on a node that still has MPS clients.
 pub const KEEPER_LABEL: &str = "gpushare.dev/keeper";
 /// Node annotation: the UUIDs, with commas between, of failed GPUs that are no longer to be reported.
@@ -35,6 +37,9 @@ pub const RETRY_ANNOTATION: &str = "gpushare.dev/retried-at";
 pub const MEMORY_RESOURCE: &str = "gpushare.dev/memory-gib";
 /// A whole GPU, unless the chart gives it another name.
 pub const WHOLE_RESOURCE: &str = "gpushare.dev/gpu";
+/// No node offers it, and pods ask for none of it. Before a driver upgrade, NVIDIA's GPU Operator evicts the pods that
+/// name a resource that begins like this one.
+pub const EVICTION_MARKER_RESOURCE: &str = "nvidia.com/gpu.gpushare";
 /// Gives the sidecar the device plugin's socket.
 pub const SIDECAR_RESOURCE: &str = "gpushare.dev/sidecar";
 

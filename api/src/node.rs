@@ -53,6 +53,9 @@ pub struct GpuNodeStatus {
     /// The version of the NVIDIA driver.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub driver_version: Option<String>,
+    /// How the driver reaches a container: Runtime, CDI or Mounts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub injection: Option<String>,
     /// The one way in which GPUs are handed out, if the node's label gpushare.dev/mode or a driver that is too old
     /// for shares fixes it.
     #[serde(skip_serializing_if = "Option::is_none")]

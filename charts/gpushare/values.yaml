@@ -27,13 +27,13 @@ driver:
   # The node's folder that holds the NVIDIA driver. Empty: the first of /run/nvidia/driver,
   # /home/kubernetes/bin/nvidia, /usr/local/nvidia and / that has it.
   root: ""
-  # How the driver reaches a container: Runtime (the NVIDIA container runtime), CDI, or Mounts (plain mounts, as on
-  # GKE). Auto: Mounts where the driver has a folder of its own, otherwise Runtime.
+  # How the driver reaches a container: Runtime (the NVIDIA container runtime), CDI, or Mounts (plain mounts of its
+  # files). Auto: each node's plugin chooses one that works there.
   injection: Auto
   # With CDI: the kind of the devices in the node's CDI specs, which must name them by UUID.
   cdiKind: nvidia.com/gpu
-  # NVIDIA's GPU Operator, 26.7 or later, manages the driver: it then waits for the plugin and the keeper to leave
-  # before it unloads one. They run only on nodes that it has labelled nvidia.com/gpu.deploy.client=true.
+  # NVIDIA's GPU Operator manages the driver. Before it replaces one, it then evicts gpushare's GPU pods and waits for
+  # the plugin to leave. The plugin runs only on nodes labelled nvidia.com/gpu.deploy.client=true, as 26.7 labels them.
   gpuOperator: false
 
 # What a GpuShare gets for the fields that it leaves out.
@@ -110,6 +110,8 @@ node:
     - operator: Exists
 
 plugin:
+  # On nodes labelled gpushare.dev/mode=whole, tell the kubelet's Topology Manager each GPU's NUMA node.
+  reportNuma: false
   resources:
     requests: {cpu: 20m, memory: 128Mi}
   podAnnotations: {}

@@ -20,6 +20,15 @@ pub struct Config {
     /// The kind of the GPUs in the node's CDI specs.
     #[arg(long, default_value = "nvidia.com/gpu")]
     pub cdi_kind: String,
+    /// The node's `/var/run/cdi`, for gpushare's own CDI spec.
+    #[arg(long, default_value = "/run/cdi")]
+    pub cdi_dir: PathBuf,
+    /// The RuntimeClass that admission gives GPU pods.
+    #[arg(long)]
+    pub runtime_class: Option<String>,
+    /// Reports each whole GPU's NUMA node, if the node is labelled gpushare.dev/mode=whole.
+    #[arg(long)]
+    pub report_numa: bool,
     /// The resource under which whole GPUs are offered.
     #[arg(long, default_value = WHOLE_RESOURCE)]
     pub whole_resource: String,
@@ -46,12 +55,12 @@ pub struct Config {
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Injection {
-    /// Mounts where the driver has a folder of its own, otherwise the runtime.
+    /// Mounts if the driver has a folder of its own. Otherwise the first of the others that works on the node.
     Auto,
     /// The NVIDIA container runtime, told by NVIDIA_VISIBLE_DEVICES.
     Runtime,
     /// A device of the node's CDI specs.
     Cdi,
-    /// The driver's folder at /usr/local/nvidia.
+    /// The driver's folder at /usr/local/nvidia or, if it has none of its own, each of its files.
     Mounts,
 }

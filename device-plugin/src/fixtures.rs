@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::{
     checkpoint::Checkpoint,
+    injection::{Method, Plan},
     pod_resources::KubeletRecord,
     proto::pod_resources::{ContainerDevices, ContainerResources, PodResources},
     state::{ContainerAllocation, State},
@@ -34,6 +35,15 @@ pub fn allocation(pod: &str, gib: Option<u32>) -> ContainerAllocation {
         container,
         gib,
         ..ContainerAllocation::default()
+    }
+}
+
+/// A driver in `/opt/driver`, which is mounted.
+pub fn injection_plan() -> Plan {
+    Plan {
+        method: Method::Mounts([("/usr/local/nvidia".into(), "/opt/driver".into())].into()),
+        device_dir: "/dev".into(),
+        device_nodes: ["nvidia1", "nvidia6", "nvidia7", "nvidiactl", "nvidia-uvm"].map(String::from).into(),
     }
 }
 

@@ -22,6 +22,7 @@ use crate::{
     kubelet::{registration, service::Service},
     state::Plugin,
     tasks::{Tasks, endless, first_failure},
+    watch::injection,
 };
 
 /// Between two attempts to load the driver, or to read a GPU that could not be read.
@@ -57,9 +58,9 @@ pub async fn serve(plugin: Arc<Plugin>, spawn_safe: PathBuf) -> anyhow::Result<(
                 !state.allocations().is_empty() || state.gpus.values().all(|gpu| gpu.first_check_done)
             });
             let _ = timeout(FIRST_CHECK_TIMEOUT, may_register).await;
+            tasks.spawn(endless("the injection watch", injection::start(plugin.clone(), driver.clone()).await));
             for resource in Resource::ALL {
-                let (plugin, driver, spawn_safe) = (plugin.clone(), driver.clone(), spawn_safe.clone());
-                let service = Service { plugin, resource, driver, spawn_safe };
+                let service = Service { plugin: plugin.clone(), resource, spawn_safe: spawn_safe.clone() };
                 tasks.spawn(endless("registration", registration::keep_registered(service)));
             }
         }

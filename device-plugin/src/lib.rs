@@ -4,7 +4,8 @@
 //! [`run`] starts a set of tasks that share one `state`. These write to it:
 //!
 //! - `watch` follows the node and its pods, and asks `pod_resources` which container has which GPU. The kubelet's
-//!   answer and its `checkpoint` are enough while the API server is down.
+//!   answer and its `checkpoint` are enough while the API server is down. It also has `injection` work out how the
+//!   driver reaches a container.
 //! - `gpus` starts a monitor for each GPU, and `frontend` stores each monitor's status. `cgroup` tells a monitor which
 //!   container a process is in.
 //!
@@ -29,6 +30,7 @@ pub mod config;
 mod fixtures;
 mod frontend;
 mod gpus;
+mod injection;
 mod kubelet;
 mod pod_resources;
 mod proto;

@@ -1,8 +1,12 @@
-//! The kubelet's two gRPC APIs, generated from `proto/`, and how to connect to their sockets.
+//! The gRPC APIs of the kubelet and the container runtime, generated from `proto/`, and how to connect to their sockets.
 
 use std::{path::Path, time::Duration};
 
 use tonic::transport::{Channel, Endpoint};
+
+pub mod cri {
+    tonic::include_proto!("runtime.v1");
+}
 
 pub mod device_plugin {
     tonic::include_proto!("v1beta1");

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, runtime::reflector::Store};
 use tokio::sync::{Mutex, Notify, watch};
 
-use crate::config::Config;
+use crate::{config::Config, injection};
 
 pub struct Plugin {
     pub config: Config,
@@ -51,6 +51,11 @@ impl Plugin {
 pub struct State {
     /// The driver's version, or why there is none. `None` until it has been looked for.
     pub driver: Option<Result<String, String>>,
+    /// The latest way in which the driver could reach a container. It stays during a problem, because an error from
+    /// `Allocate` fails a pod for good, and a container that cannot be created is tried again.
+    pub injection: Option<injection::Plan>,
+    /// Why no container could get a GPU now.
+    pub injection_problem: Option<String>,
     /// The node's UID, once it has been seen.
     pub node_uid: Option<String>,
     /// Other device plugins have been looked for, with or without the API server.

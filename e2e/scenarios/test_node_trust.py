@@ -1,4 +1,4 @@
-"""What the plugin lets callers do, and how it yields to another device plugin or to a driver upgrade."""
+"""What the plugin lets callers do, and how it yields to another device plugin."""
 
 import socket
 from pathlib import Path
@@ -71,22 +71,3 @@ def test_no_gpu_is_offered_while_another_plugin_hands_them_out(node):
         wait_for(lambda: node.allocatable() == node.allocatable("gpushare.dev/gpu") == 0, "no GPU to be offered")
     wait_node_reason(node, "Serving")
     wait_for(lambda: node.allocatable() == 15, "the GPU to be offered again")
-
-
-def test_our_pods_leave_the_node_while_the_gpu_operator_upgrades_its_driver(ns, node, release):
-    label = "nvidia.com/gpu.deploy.client"
-    node.label({label: "true"})
-    release.upgrade({"driver": {"gpuOperator": True}})
-
-    def waited_for():
-        return [pod for pod in release.list("Pod") if label in pod["spec"].get("nodeSelector", {})]
-
-    wait_for(lambda: len(waited_for()) == 2, "the plugin and the keeper to be ones that it waits for")
-    node.label({label: "paused-for-driver-upgrade"})
-    wait_for(lambda: not waited_for(), "both to leave")
-    programs = ["gpushare-plugin", "gpushare-keeper", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"]
-    assert [pid for program in programs for pid in pids(program)] == []
-
-    node.label({label: "true"})
-    ns.share("two", memory="2Gi")
-    assert server(ns, "after", "two").report()["mps"] is True

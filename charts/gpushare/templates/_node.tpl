@@ -15,8 +15,11 @@ imagePullSecrets:
 tolerations:
   {{- toYaml $root.Values.node.tolerations | nindent 2 }}
 {{- $selector := deepCopy ($root.Values.node.nodeSelector | default dict) }}
-{{- if $root.Values.driver.gpuOperator }}
-{{- /* The GPU Operator waits only for pods that have this key in their nodeSelector. */}}
+{{- if and $root.Values.driver.gpuOperator (not (has "gpushare.dev/keeper" (rest .))) }}
+{{- /*
+The GPU Operator waits only for pods that have this key in their nodeSelector. The keeper lacks it, because the label is
+also paused for a mere restart of the driver's pod, which share pods outlive.
+*/}}
 {{- $_ := set $selector "nvidia.com/gpu.deploy.client" "true" }}
 {{- end }}
 {{ include "gpushare.nodeSelector" $selector }}
@@ -34,9 +37,10 @@ affinity:
 {{- $driverStays := list (dict "key" $driverLabel "operator" "DoesNotExist") (dict "key" $driverLabel "operator" "In" "values" (list "true")) }}
 {{- $terms := list }}
 {{- range $label := rest . }}
-{{- range $driver := $driverStays }}
+{{- /* The keeper's own label holds it regardless. The operator removes that once the node has no share pods. */}}
+{{- range $driver := ternary (list nil) $driverStays (eq $label "gpushare.dev/keeper") }}
 {{- range $given }}
-{{- $ours := list (dict "key" $label "operator" "In" "values" (list "true")) $driver }}
+{{- $ours := list (dict "key" $label "operator" "In" "values" (list "true")) $driver | compact }}
 {{- $terms = append $terms (set (deepCopy .) "matchExpressions" (concat $ours (.matchExpressions | default list))) }}
 {{- end }}
 {{- end }}

@@ -38,6 +38,9 @@ schedulerName: gpushare
 {{- with .Values.workloads.runtimeClassName }}
 runtimeClassName: {{ quote . }}
 {{- end }}
+{{- if .Values.driver.gpuOperator }}
+gpuOperator: true
+{{- end }}
 tolerations: {{ .Values.workloads.tolerations | default list | toJson }}
 shmSize: {{ required "defaults.shmSize needs a size, such as 2Gi" .Values.defaults.shmSize }}
 sidecar:

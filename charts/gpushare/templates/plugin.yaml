@@ -29,6 +29,12 @@ spec:
             {{- end }}
             - --injection={{ .Values.driver.injection }}
             - {{ printf "--cdi-kind=%s" .Values.driver.cdiKind | quote }}
+            {{- with .Values.workloads.runtimeClassName }}
+            - {{ printf "--runtime-class=%s" . | quote }}
+            {{- end }}
+            {{- if .Values.plugin.reportNuma }}
+            - --report-numa
+            {{- end }}
             - --whole-resource={{ .Values.wholeGpuResource }}
             - --default-compute-limit-percent={{ .Values.defaults.computeLimitPercent }}
             - --hold-seconds={{ .Values.keeper.holdSeconds }}
@@ -48,8 +54,10 @@ spec:
           volumeMounts:
             {{- include "gpushare.nodeMounts" . | nindent 12 }}
             - {name: device-plugins, mountPath: {{ .Values.node.devicePluginDir | quote }}}
+            - {name: cdi, mountPath: /run/cdi}
             - {name: pod-resources, mountPath: /run/pod-resources, readOnly: true}
       volumes:
         {{- include "gpushare.nodeVolumes" . | nindent 8 }}
         - {name: device-plugins, hostPath: {path: {{ .Values.node.devicePluginDir | quote }}, type: Directory}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
         - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" .Values.node.kubeletRoot | quote }}, type: Directory}}

@@ -171,11 +171,7 @@ fn driver(facts: &InspectedNode) -> Vec<Finding> {
 }
 
 fn other_plugin(facts: &InspectedNode) -> Vec<Finding> {
-    let cure = format!(
-        "keep the other plugin off the node; under the GPU Operator, `kubectl label node {} \
-         nvidia.com/gpu.deploy.device-plugin=false --overwrite`",
-        facts.name
-    );
+    let cure = "keep the other plugin off the node; for the GPU Operator, set devicePlugin.enabled=false in its chart";
     Vec::from_iter(
         facts
             .not_ready_for(NodeReadyReason::OtherPlugin)

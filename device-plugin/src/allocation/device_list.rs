@@ -55,7 +55,9 @@ pub fn devices(state: &State, resource: Resource) -> Vec<(String, bool)> {
     for gpu in state.gpus.values() {
         let uuid = &gpu.info.uuid;
         let held = state.allocations_on(uuid).any(|allocation| allocation.mode() == mode);
-        let wanted = state.other_plugin.is_none() && state.only_mode().is_none_or(|fixed| fixed == mode);
+        let wanted = state.other_plugin.is_none()
+            && state.injection_problem.is_none()
+            && state.only_mode().is_none_or(|fixed| fixed == mode);
         if held || wanted {
             // The kubelet counts each resource by itself, and would hand out the GPU again under its new name.
             let is_taken = mode == Mode::Whole && state.allocations_on(uuid).any(|held| held.former_resource.is_some());
@@ -69,6 +71,12 @@ pub fn devices(state: &State, resource: Resource) -> Vec<(String, bool)> {
         }
     }
     devices
+}
+
+/// The NUMA node that a device may report. The kubelet's Topology Manager then overrides the planned GPU, so only a whole
+/// GPU has one, and only on a node that is labelled to have no shares.
+pub fn numa_node(state: &State, resource: Resource, id: &str) -> Option<u32> {
+    (resource == Resource::Whole && state.fixed_mode == Some(Mode::Whole)).then(|| state.gpu(id)?.info.numa_node)?
 }
 
 #[cfg(test)]
@@ -91,6 +99,15 @@ mod tests {
         assert_eq!(counts(&state), [(30, 30), (2, 2)]);
         state.gpus.get_mut(&0).unwrap().health = Health::Failed;
         assert_eq!(counts(&state), [(30, 15), (2, 1)]);
+    }
+
+    #[test]
+    fn only_a_whole_gpu_on_a_node_without_shares_has_a_numa_node() {
+        let mut state = serving(1, vec![]);
+        state.gpus.get_mut(&0).unwrap().info.numa_node = Some(1);
+        assert_eq!(numa_node(&state, Resource::Whole, "GPU-0"), None);
+        state.fixed_mode = Some(Mode::Whole);
+        assert_eq!(Resource::ALL.map(|resource| numa_node(&state, resource, "GPU-0")), [None, Some(1), None]);
     }
 
     #[test]

@@ -7,7 +7,6 @@ use futures::{
     stream::{self, BoxStream},
 };
 use gpushare_api::node::Health;
-use gpushare_node::driver::Driver;
 use k8s_openapi::api::core::v1::Pod;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
@@ -34,7 +33,6 @@ const PRE_START_TIMEOUT: Duration = Duration::from_secs(25);
 pub struct Service {
     pub plugin: Arc<Plugin>,
     pub resource: Resource,
-    pub driver: Driver,
     pub spawn_safe: PathBuf,
 }
 
@@ -47,8 +45,15 @@ impl OpenStream {
         Self(service)
     }
 
-    fn devices(&self) -> Vec<(String, bool)> {
-        device_list::devices(&self.0.plugin.state.borrow(), self.0.resource)
+    fn devices(&self) -> Vec<Device> {
+        let Service { plugin, resource, .. } = &self.0;
+        let state = plugin.state.borrow();
+        let device = |(id, healthy): (String, bool)| {
+            let numa_node = device_list::numa_node(&state, *resource, &id).filter(|_| plugin.config.report_numa);
+            let topology = numa_node.map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] });
+            Device { id, health: if healthy { "Healthy" } else { "Unhealthy" }.into(), topology }
+        };
+        device_list::devices(&state, *resource).into_iter().map(device).collect()
     }
 }
 
@@ -125,15 +130,10 @@ impl Service {
         if self.resource == Resource::Sidecar {
             return Ok(response::sidecar(&self.plugin.config));
         }
-        let setup = NodeSetup {
-            config: &self.plugin.config,
-            driver_root: &self.driver.root,
-            driver_has_own_folder: self.driver.has_own_folder,
-            device_dir: &self.driver.device_dir,
-            device_nodes: &self.driver.device_nodes()?,
-            spawn_safe: &self.spawn_safe,
-        };
         let state = self.plugin.state.borrow();
+        let no_plan = || Status::failed_precondition(state.injection_problem.clone().unwrap_or_default());
+        let injection = state.injection.as_ref().ok_or_else(no_plan)?;
+        let setup = NodeSetup { config: &self.plugin.config, injection, spawn_safe: &self.spawn_safe };
         let counts = device_ids::count_by_gpu(ids);
         let info =
             |uuid: &&str| state.gpu(uuid).map(|gpu| &gpu.info).ok_or_else(|| Status::not_found(format!("no {uuid}")));
@@ -141,10 +141,10 @@ impl Service {
         let response = match (self.resource, &gpus[..]) {
             (Resource::Memory, [info]) => response::share(&setup, info, ids.len() as u32),
             (Resource::Memory, _) => return Err(self.no_room(ids.len() as u32)),
-            _ => response::whole(&setup, &gpus),
+            _ => injection.response(&gpus),
         };
         info!(resource = self.name(), units = ?counts, "allocating");
-        response.map_err(|error| Status::failed_precondition(error.to_string()))
+        Ok(response)
     }
 }
 
@@ -166,8 +166,7 @@ impl DevicePlugin for Service {
         let lists = stream::once(ready(())).chain(changes).filter_map(move |()| {
             let devices = open_stream.devices();
             let changed = sent.replace(devices.clone()).as_ref() != Some(&devices);
-            let device = |(id, healthy)| Device { id, health: if healthy { "Healthy" } else { "Unhealthy" }.into() };
-            ready(changed.then(|| Ok(ListAndWatchResponse { devices: devices.into_iter().map(device).collect() })))
+            ready(changed.then(|| Ok(ListAndWatchResponse { devices })))
         });
         Ok(Response::new(lists.boxed()))
     }

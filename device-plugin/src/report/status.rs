@@ -36,6 +36,8 @@ pub fn readiness(state: &State) -> Verdict {
         )
     } else if let Some(Err(why)) = &state.driver {
         Verdict::no(NodeReadyReason::DriverMissing, format!("Waiting for the driver: {why}."))
+    } else if let Some(why) = &state.injection_problem {
+        Verdict::no(NodeReadyReason::CannotInjectDriver, format!("No container could get a GPU: {why}."))
     } else if working == 0 && state.gpus.values().any(|gpu| gpu.message.is_some()) {
         let problems =
             state.gpus.values().filter_map(|gpu| Some(format!("GPU {}: {}.", gpu.info.index, gpu.message.as_ref()?)));
@@ -97,6 +99,7 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
     GpuNodeStatus {
         conditions: conditions.collect(),
         driver_version: state.driver.clone().and_then(Result::ok),
+        injection: state.injection.as_ref().map(|plan| plan.method.name().into()),
         fixed_mode: state.only_mode(),
         summary: Some(summary),
         gpus,
@@ -250,6 +253,7 @@ mod tests {
         assert_eq!(reason(|state| state.stopping = true), "Stopping");
         assert_eq!(reason(|state| state.other_plugin = Some("x".into())), "OtherPlugin");
         assert_eq!(reason(|state| state.driver = Some(Err("x".into()))), "DriverMissing");
+        assert_eq!(reason(|state| state.injection_problem = Some("x".into())), "CannotInjectDriver");
         assert_eq!(reason(|state| state.open_streams[2] = 0), "NotRegistered");
         assert_eq!(reason(|state| state.gpus.clear()), "Starting");
         assert_eq!(reason(|state| (state.gpus_listed, state.gpus) = (true, [].into())), "NoHealthyGpu");

@@ -1,7 +1,8 @@
 //! Fills in the state from the API server and the kubelet: the [`node`]'s labels, and the [`allocations`] of its
-//! [`pods`].
+//! [`pods`]. [`injection`] follows the node's container runtime.
 
 pub mod allocations;
+pub mod injection;
 pub mod node;
 pub mod pods;
 

@@ -29,9 +29,15 @@ impl Apt {
     /// A named Debian release, from the mirror that the machine uses. Ubuntu has none, and gives its own release.
     pub fn release(name: &str) -> Result<Self> {
         let own = Self::own_release()?;
-        let mirrors = own.get().args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
-        let Some(mirror) = mirrors.lines().next() else { return Ok(own) };
-        Self::new(Some(format!("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {name} main")))
+        Ok(own.component(name, "main")?.unwrap_or(own))
+    }
+
+    /// One component of a Debian release, from the mirror that this one uses. `None` on Ubuntu.
+    pub fn component(&self, release: &str, component: &str) -> Result<Option<Self>> {
+        let mirrors = self.get().args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;
+        let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
+        let source = |mirror| format!("deb [signed-by={keyring}] {mirror} {release} {component}");
+        mirrors.lines().next().map(|mirror| Self::new(Some(source(mirror)))).transpose()
     }
 
     fn new(source: Option<String>) -> Result<Self> {

@@ -1,6 +1,7 @@
 //! Downloads the third-party programs that tests need: the local cluster's (the "kit"), Prometheus and several Pythons.
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -85,7 +86,7 @@ pub fn pythons(workspace: &Workspace, versions: &[&str]) -> Result<Vec<PathBuf>>
 /// A Python with a CPU build of PyTorch and the libraries of `spawn-safe/tests/requirements.txt`.
 pub fn python_with_libraries(workspace: &Workspace) -> Result<PathBuf> {
     let requirements = workspace.root.join("spawn-safe/tests/requirements.txt");
-    let recipe = (PYTHON_LIBRARIES, std::fs::read(&requirements)?);
+    let recipe = (PYTHON_LIBRARIES, fs::read(&requirements)?);
     let folder = workspace.cache.folder("python-libraries", recipe, |folder| {
         progress("Downloading PyTorch and the libraries that spawn safety is tested with");
         conda_install(workspace, folder, folder)?.args(PYTHON_LIBRARIES).read()?;
@@ -98,9 +99,24 @@ pub fn python_with_libraries(workspace: &Workspace) -> Result<PathBuf> {
 pub fn engines(workspace: &Workspace) -> Result<PathBuf> {
     let requirements = workspace.root.join("spawn-safe/tests/requirements-no-deps.txt");
     let python = python_with_libraries(workspace)?;
-    workspace.cache.folder("engines", (&python, std::fs::read(&requirements)?), |folder| {
+    workspace.cache.folder("engines", (&python, fs::read(&requirements)?), |folder| {
         let mut pip = cmd!(python, "-m", "pip", "install", "--requirement", requirements, "--target", folder);
         pip.args(["--no-deps", "--no-compile"]).read().map(drop)
+    })
+}
+
+/// NVIDIA's MPS programs of the drivers 535 and 550, in a folder for each Debian release that has them.
+pub fn old_mps(workspace: &Workspace) -> Result<PathBuf> {
+    let releases = ["bookworm", "trixie"];
+    workspace.cache.folder("old-mps", releases, |folder| {
+        let own = Apt::own_release()?;
+        for release in releases {
+            if let Some(apt) = own.component(release, "non-free")? {
+                fs::create_dir(folder.join(release))?;
+                apt.unpack(&["nvidia-cuda-mps"], &folder.join(release))?;
+            }
+        }
+        Ok(())
     })
 }
 

@@ -51,6 +51,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     let (artifacts, _temp_dir) = thread::scope(|scope| {
         // These only download ahead, during the build. A failure is reported later, where the files are needed.
         scope.spawn(|| kit::prometheus(workspace).ok());
+        scope.spawn(|| kit::old_mps(workspace).ok());
         if selects(&options.filters, "spawn-safe") {
             scope.spawn(|| kit::pythons(workspace, &kit::TESTED_PYTHONS).ok());
             scope.spawn(|| kit::engines(workspace).ok());
@@ -105,9 +106,10 @@ fn suites(
     let groups = if only_upgrade { Vec::new() } else { scenarios::groups(python, "e2e/scenarios", &filters)? };
     let prometheus = format!("GPUSHARE_PROMETHEUS={}", kit::prometheus(workspace)?.display());
     let crane = format!("GPUSHARE_CRANE={}", kit::program(workspace, kit::CRANE)?.display());
+    let old_mps = format!("GPUSHARE_OLD_MPS={}", kit::old_mps(workspace)?.display());
     let clusters = groups.iter().map(|group| {
         let mut cluster = group.cluster(python, &options.pytest_flags);
-        cluster.command.splice(..0, ["env".into(), prometheus.clone(), crane.clone()]);
+        cluster.command.splice(..0, ["env".into(), prometheus.clone(), crane.clone(), old_mps.clone()]);
         let artifacts = match group.versions.or(options.versions) {
             same if same == options.versions => artifacts.clone(),
             other => artifacts.with_versions(workspace, other)?,

@@ -20,7 +20,9 @@ mod sidecar_resources;
 mod variables;
 
 use gpushare_api::{
-    names::{NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RECORD_ANNOTATION, SHARE_LABEL},
+    names::{
+        EVICTION_MARKER_RESOURCE, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RECORD_ANNOTATION, SHARE_LABEL,
+    },
     pod,
     record::{AdmittedShare, Record},
 };
@@ -95,6 +97,12 @@ fn add_scheduling(spec: &PodSpec, settings: &Settings, patch: &mut PatchBuilder)
     }
     if let Some(name) = &settings.runtime_class_name {
         patch.add(&["spec", "runtimeClassName"], name);
+    }
+    if settings.gpu_operator {
+        // The GPU Operator does not look at init containers, and any other container will do.
+        for list in ["limits", "requests"] {
+            patch.add(&["spec", "containers", "0", "resources", list, EVICTION_MARKER_RESOURCE], "0");
+        }
     }
     for toleration in &settings.tolerations {
         if !spec.tolerations.iter().flatten().any(|own| own == toleration) {

@@ -10,6 +10,8 @@ pub struct Settings {
     pub whole_gpu_resource: String,
     pub scheduler_name: Option<String>,
     pub runtime_class_name: Option<String>,
+    #[serde(default)]
+    pub gpu_operator: bool,
     pub tolerations: Vec<Toleration>,
     pub shm_size: Size,
     pub sidecar: SidecarSettings,

@@ -37,7 +37,7 @@ impl FitError {
             Self::NotEnabled => ("gpushare offers no GPU".into(), format!("label GPU nodes {ENABLED_LABEL}=true")),
             Self::FixedMode => (
                 format!("the label {MODE_LABEL} allows no {}", if *gib > 0 { "shares" } else { "whole GPUs" }),
-                "change or remove that label".into(),
+                "change or remove that label; a node without it has a driver too old for shares".into(),
             ),
             Self::WrongModel => (
                 format!(

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use simulated_driver::cards::{CUDA_VERSION, DRIVER_VERSION};
-use simulated_driver::connection::Connection;
+use simulated_driver::connection::{Connection, own_driver};
 use simulated_driver::devices;
 use simulated_driver::protocol::{DriverRequest, Events, GpuSnapshot, ProcessMemory};
 
@@ -123,7 +123,10 @@ simulated_driver::export! {
         all_gpus().map(drop)
     }
     fn nvmlShutdown() { Ok(()) }
-    fn nvmlSystemGetDriverVersion(out: *mut u8, length: c_uint) { put_text(out, length, DRIVER_VERSION) }
+    fn nvmlSystemGetDriverVersion(out: *mut u8, length: c_uint) {
+        let given = own_driver().and_then(|driver| std::fs::read_to_string(driver.join("version")));
+        put_text(out, length, given.as_deref().map_or(DRIVER_VERSION, str::trim))
+    }
     fn nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2(out: *mut c_int) { put(out, CUDA_VERSION) }
 
     fn nvmlDeviceGetCount | nvmlDeviceGetCount_v2(out: *mut c_uint) { put(out, reachable_gpus()?.len() as c_uint) }

@@ -30,6 +30,8 @@ pub enum NodeAction {
     LabelNode,
     /// Deletes the GpuNode and removes the keeper's label.
     ReleaseNode,
+    /// Removes the keeper's label, so that the keeper leaves and the driver can be unloaded.
+    ReleaseDriver,
     ReplaceKeeper {
         pod: Key,
         uid: String,
@@ -52,6 +54,7 @@ impl NodeAction {
         match self {
             Self::LabelNode => "LabelNode",
             Self::ReleaseNode => "ReleaseNode",
+            Self::ReleaseDriver => "ReleaseDriver",
             Self::ReplaceKeeper { .. } => "ReplaceKeeper",
             Self::ReportKeeper(_) => "ReportKeeper",
             Self::ReportPluginGone => "ReportPluginGone",
@@ -68,7 +71,9 @@ pub fn decide(facts: &NodeFacts, cluster: &ClusterFacts, settings: &NodeSettings
 
     // A share pod keeps an existing keeper on its node, but never brings one there. Otherwise any user could put a
     // privileged pod on any node with `nodeName`.
-    if !labels.keeper && (labels.enabled || (has_clients && facts.keepers().next().is_some())) {
+    if !labels.keeper
+        && ((labels.enabled && !labels.driver_paused) || (has_clients && facts.keepers().next().is_some()))
+    {
         actions.push(NodeAction::LabelNode);
     }
     if !labels.enabled && !labels.keeper {
@@ -77,6 +82,9 @@ pub fn decide(facts: &NodeFacts, cluster: &ClusterFacts, settings: &NodeSettings
     // The device plugin must be gone first, or it would create its GpuNode again.
     if !labels.enabled && !has_clients && facts.plugins().next().is_none() {
         return vec![NodeAction::ReleaseNode];
+    }
+    if labels.keeper && labels.enabled && labels.driver_paused && !has_clients {
+        return vec![NodeAction::ReleaseDriver];
     }
     if facts.stale_since.is_some_and(|since| now - since >= PLUGIN_GRACE_PERIOD) {
         actions.push(NodeAction::ReportPluginGone);
@@ -124,7 +132,7 @@ mod tests {
     };
 
     fn labelled(enabled: bool, keeper: bool, roles: &[PodRole]) -> NodeFacts {
-        NodeFacts { labels: Some(NodeLabels { enabled, keeper }), gpu_node: None, ..node(roles) }
+        NodeFacts { labels: Some(NodeLabels { enabled, keeper, driver_paused: false }), gpu_node: None, ..node(roles) }
     }
 
     /// The actions once the facts have held for `seconds`.
@@ -156,6 +164,17 @@ mod tests {
         ] {
             assert_eq!(names(settled.clone()), [""; 0], "{settled:?}");
         }
+    }
+
+    #[test]
+    fn the_keeper_releases_a_paused_driver_only_once_it_has_no_clients() {
+        let paused = |has_label, roles: &[PodRole]| {
+            let labels = Some(NodeLabels { enabled: true, keeper: has_label, driver_paused: true });
+            names(NodeFacts { labels, ..labelled(true, has_label, roles) })
+        };
+        assert_eq!(paused(true, &[Keeper(running("new"))]), ["ReleaseDriver"]);
+        assert_eq!(paused(true, &[Keeper(running("new")), MpsClient]), [""; 0]);
+        assert_eq!(paused(false, &[]), [""; 0]);
     }
 
     #[test]

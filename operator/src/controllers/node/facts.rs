@@ -38,6 +38,8 @@ pub struct DaemonPod {
 pub struct NodeLabels {
     pub enabled: bool,
     pub keeper: bool,
+    /// The GPU Operator is restarting or replacing the driver.
+    pub driver_paused: bool,
 }
 
 /// From the node's GpuNode.

@@ -8,7 +8,7 @@ use std::{
 
 use gpushare_api::{
     GpuNode,
-    names::{COMPONENT_LABEL, ENABLED_LABEL, KEEPER_LABEL, MEMORY_RESOURCE, SIDECAR_RESOURCE},
+    names::{COMPONENT_LABEL, DRIVER_CLIENT_LABEL, ENABLED_LABEL, KEEPER_LABEL, MEMORY_RESOURCE, SIDECAR_RESOURCE},
     pod,
 };
 use k8s_openapi::api::{apps::v1::ControllerRevision, core::v1::Pod};
@@ -106,7 +106,9 @@ impl NodeIndex {
         let labels = metadata.map(|metadata| {
             let is_true =
                 |label| metadata.labels.as_ref().and_then(|labels| labels.get(label)).is_some_and(|v| v == "true");
-            NodeLabels { enabled: is_true(ENABLED_LABEL), keeper: is_true(KEEPER_LABEL) }
+            let is_client = metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(DRIVER_CLIENT_LABEL));
+            let driver_paused = is_client && !is_true(DRIVER_CLIENT_LABEL);
+            NodeLabels { enabled: is_true(ENABLED_LABEL), keeper: is_true(KEEPER_LABEL), driver_paused }
         });
         self.edit(key, |facts| facts.labels = labels);
     }

@@ -100,6 +100,11 @@ impl NodeReconciler {
                 write::unless_gone(gpu_nodes.delete(node, &DeleteParams::default())).await?;
                 set_keeper_label(&self.client, node, None).await
             }
+            NodeAction::ReleaseDriver => {
+                ensure!(!self.pods_on(node).await?.iter().any(is_mps_client), "a share pod has just arrived");
+                info!(node, "removing the keeper while the GPU Operator replaces the driver");
+                set_keeper_label(&self.client, node, None).await
+            }
             NodeAction::ReplaceKeeper { pod, uid } => {
                 let pods = self.pods_on(node).await?;
                 let runs = pods.iter().any(|pod| pod.metadata.uid.as_ref() == Some(&uid) && is_running(pod));
