@@ -2,9 +2,14 @@
 
 import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 from driver import Error, eventually
 
+PROGRAMS = Path(__file__).parents[1] / "programs"
 LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
 
@@ -67,6 +72,11 @@ def test_a_server_takes_48_contexts(daemon, new_client):
     assert [client.receive() for client in clients] == [True] * 48
     assert last("start()") == Error(808)
 
+    with clients[0].descriptors_held():
+        clients[0].kill()
+        eventually(lambda: clients[0].pid not in daemon.clients())
+        assert new_client(daemon.folder, CUDA_MPS_ACTIVE_THREAD_PERCENTAGE="10").start()["mps"]
+
 
 def test_servers_start_and_stop_on_command_and_quit_stops_the_daemon(daemon):
     daemon.ask("start_server -uid 0")
@@ -76,3 +86,31 @@ def test_servers_start_and_stop_on_command_and_quit_stops_the_daemon(daemon):
     eventually(lambda: daemon.ask("get_server_list") == "")
     daemon.ask("quit")
     eventually(lambda: daemon.process.poll() is not None)
+
+
+def test_a_symbolic_link_to_the_control_socket_admits_clients(daemon, new_client, new_folder):
+    folder = new_folder()
+    (folder / "control").symlink_to(daemon.folder / "control")
+    assert new_client(folder).start()["mps"]
+
+
+def test_a_missing_injection_library_is_ignored(attached):
+    assert attached(CUDA_INJECTION64_PATH="/no/such/library.so")("gpu.compute()") is None
+
+
+def test_a_newer_libcuda_works_alone_and_hangs_the_daemon_until_it_is_killed(daemon, new_client, environment, nvml):
+    command = [sys.executable, PROGRAMS / "newer_libcuda.py", "sh", "-c", "echo $LD_LIBRARY_PATH"]
+    real = {name: value for name, value in os.environ.items() if name == "NEWER_LIBCUDA"}
+    if not real and not (Path(environment["LD_LIBRARY_PATH"]) / "simulated-gpu.sock").exists():
+        pytest.skip("NEWER_LIBCUDA must name a folder with a forward-compatible libcuda")
+    newer = {"LD_LIBRARY_PATH": subprocess.check_output(command, env=environment | real, text=True).strip()}
+    assert not new_client(**newer).start()["mps"]
+
+    culprit, neighbour = new_client(daemon.folder, **newer), new_client(daemon.folder)
+    culprit.send("start()")
+    eventually(lambda: f"NEW CLIENT {culprit.pid} " in daemon.log())
+    assert not culprit.answers_within(1)
+    neighbour.send("start()")
+    assert not neighbour.answers_within(1) and not nvml.processes().get(culprit.pid)
+    culprit.kill()
+    assert neighbour.receive()["mps"]

@@ -19,18 +19,22 @@ pub const KERNEL_SOCKET: &str = "lib64/simulated-gpu.sock";
 
 /// The driver's folder, from the real path of the library or program that holds this code.
 pub fn own_driver() -> io::Result<&'static Path> {
-    static FOLDER: OnceLock<Option<PathBuf>> = OnceLock::new();
+    own_file()?.ancestors().nth(2).ok_or_else(|| io::Error::other("this file lies in no driver's folder"))
+}
+
+/// The real path of the library or program that holds this code.
+pub fn own_file() -> io::Result<&'static Path> {
+    static FILE: OnceLock<Option<PathBuf>> = OnceLock::new();
     let find = || {
         let address = (&raw const ANCHOR).addr();
         let maps = fs::read_to_string("/proc/self/maps").ok()?;
         maps.lines().find_map(|line| {
             let (start, end) = line.split_once(' ')?.0.split_once('-')?;
             let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-            let file = Path::new(&line[line.find('/').filter(|_| range.contains(&address))?..]);
-            Some(file.parent()?.parent()?.to_owned())
+            Some(PathBuf::from(&line[line.find('/').filter(|_| range.contains(&address))?..]))
         })
     };
-    FOLDER.get_or_init(find).as_deref().ok_or_else(|| io::Error::other("/proc/self/maps does not name this file"))
+    FILE.get_or_init(find).as_deref().ok_or_else(|| io::Error::other("/proc/self/maps does not name this file"))
 }
 
 /// Constant data is mapped from its file, so its address leads to the file's name.

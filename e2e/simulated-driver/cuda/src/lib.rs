@@ -8,6 +8,7 @@ mod handle;
 mod memory;
 mod process;
 mod ptx;
+mod startup;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::slice;

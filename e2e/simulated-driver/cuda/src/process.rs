@@ -18,6 +18,7 @@ use simulated_driver::protocol::{CudaError, CudaResult, DriverRequest, GpuSnapsh
 use crate::handle::Handle;
 use crate::memory::Memory;
 use crate::ptx::{self, Kernel, Shape};
+use crate::startup;
 
 /// A real context opens its descriptors some way into its start, and can have no work in flight until the end of it.
 const HALF_A_CONTEXT_START: Duration = Duration::from_millis(60);
@@ -100,6 +101,7 @@ pub fn on_memory(touch: impl FnOnce(&mut Memory) -> Option<()>) -> CudaResult<()
 
 impl Process {
     fn new() -> CudaResult<Self> {
+        startup::inject();
         let open = |node| devices::open(node).map_err(|_| CudaError::NoDevice);
         let mut nodes = vec![open(devices::CONTROL_NODE)?];
         let mut kernel = Connection::to_kernel().map_err(|_| CudaError::NoDevice)?;
@@ -111,7 +113,7 @@ impl Process {
 
         let mut control_daemon = Connection::connect(&mps::pipe_directory().join(mps::CONTROL_SOCKET)).ok();
         let admit = |daemon: &mut Connection| -> CudaResult<ServerInfo> {
-            daemon.exchange(&DaemonCall::NewClient).unwrap_or(Err(CudaError::MpsConnectionFailed))
+            daemon.exchange(&startup::greeting()).unwrap_or(Err(CudaError::MpsConnectionFailed))
         };
         let server_info = control_daemon.as_mut().map(admit).transpose()?;
         gpus.retain(|gpu| server_info.as_ref().is_none_or(|server_info| server_info.gpus.contains(&gpu.index)));

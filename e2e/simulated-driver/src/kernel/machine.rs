@@ -146,7 +146,10 @@ impl Machine {
             return Err(error);
         }
         let neighbours = self.contexts.values().filter(|other| (other.server, other.gpu) == (server, gpu));
-        if server.is_some() && neighbours.count() >= CONTEXTS_PER_SERVER {
+        // A dead client's context does not count, even while its descriptors are held.
+        if server.is_some()
+            && neighbours.filter(|other| self.clients.contains_key(&other.client)).count() >= CONTEXTS_PER_SERVER
+        {
             return Err(CudaError::MpsMaxClientsReached);
         }
         let context = Context { client, pid, server, gpu, limits, allocated: 0, busy_until: self.now };

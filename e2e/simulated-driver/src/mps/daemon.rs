@@ -26,6 +26,8 @@ const CLIENT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 struct Daemon {
     multi_user: bool,
     state: Mutex<State>,
+    /// A real daemon takes one new connection at a time, so a client that hangs there holds up all that follow.
+    accepting: Mutex<()>,
 }
 
 struct State {
@@ -49,7 +51,8 @@ pub fn run(multi_user: bool) -> Result<()> {
     ensure!(lock.try_lock().is_ok(), "An instance of this daemon is already running");
     let kernel = Connection::to_kernel().context("the simulated driver is not being served")?;
     let state = State { kernel, thread_percentage: limits::thread_percentage().unwrap_or(100.0), server: None };
-    let daemon: &Daemon = Box::leak(Box::new(Daemon { multi_user, state: Mutex::new(state) }));
+    let daemon: &Daemon =
+        Box::leak(Box::new(Daemon { multi_user, state: Mutex::new(state), accepting: Mutex::new(()) }));
 
     fs::write(folder.join(PID_FILE), process::id().to_string())?;
     let (control, privileged) = (folder.join(CONTROL_SOCKET), folder.join(PRIVILEGED_SOCKET));
@@ -82,8 +85,15 @@ impl Daemon {
         let (pid, user) = connection.peer()?;
         let mut served_by = None;
         while let Ok(call) = connection.receive() {
+            let accepting = self.accepting.lock().expect("no holder of the lock panics");
+            let _held_by_a_hanging_client = matches!(call, DaemonCall::NewerClient).then_some(accepting);
             log("Accepting connection...");
             match call {
+                DaemonCall::NewerClient => {
+                    served_by = self.server_for(pid, user).ok().map(|server| server.pid);
+                    // This returns when the client has exited.
+                    let _ = connection.receive::<DaemonCall>();
+                }
                 DaemonCall::NewClient => {
                     let server = self.server_for(pid, user);
                     served_by = server.as_ref().ok().map(|server| server.pid);

@@ -21,6 +21,8 @@ pub fn pipe_directory() -> PathBuf {
 pub enum DaemonCall {
     /// From `cuInit`; the answer is a `CudaResult<ServerInfo>`.
     NewClient,
+    /// From `cuInit` in a `libcuda` that is newer than the driver. No answer comes.
+    NewerClient,
     /// From a client that is about to make a context; the answer is `()`.
     NewContext,
     /// From the control program; the answer is the text to print.
