@@ -28,6 +28,9 @@ pub const PLANNED_GPU_ANNOTATION: &str = "gpushare.dev/planned-gpu";
 /// Pod annotation: the compute limit in force, where it depends on the GPU. [`COMPUTE_LIMIT_ENV`] then refers to it.
 /// Admission writes a limit that is safe on any GPU, and placement replaces it once it has chosen one.
 pub const COMPUTE_LIMIT_ANNOTATION: &str = "gpushare.dev/compute-limit-percent";
+/// Pod annotation, written at bind: a pod from the same template was shown to fault a GPU, so this one gets an MPS
+/// server of its own.
+pub const QUARANTINED_ANNOTATION: &str = "gpushare.dev/quarantined";
 /// Pod annotation: the node on which pods of lower priority were evicted for it.
 pub const NOMINATED_NODE_ANNOTATION: &str = "gpushare.dev/nominated-node";
 /// Pod annotation: when placement last made the scheduler retry the pending pod.
@@ -51,6 +54,10 @@ pub const COMPUTE_LIMIT_ENV: &str = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 pub const PRIORITY_ENV: &str = "CUDA_MPS_CLIENT_PRIORITY";
 pub const PIPE_DIRECTORY_ENV: &str = "CUDA_MPS_PIPE_DIRECTORY";
 pub const VISIBLE_DEVICES_ENV: &str = "NVIDIA_VISIBLE_DEVICES";
+/// Names a library that CUDA calls as it starts. In a share container that is [`CUDA_HOOK_LIBRARY`].
+pub const CUDA_HOOK_ENV: &str = "CUDA_INJECTION64_PATH";
+/// The socket on which that library asks whether the process may start CUDA.
+pub const START_SOCKET_ENV: &str = "GPUSHARE_START_SOCKET";
 pub const USABLE_MEMORY_ENV: &str = "GPUSHARE_MEMORY_MIB";
 pub const MEMORY_FRACTION_ENV: &str = "GPUSHARE_MEMORY_FRACTION";
 pub const PYTHON_SPAWN_ENV: &str = "GPUSHARE_PYTHON_SPAWN";
@@ -59,9 +66,12 @@ pub const ENGINE_SIZING_ENV: &str = "GPUSHARE_ENGINE_SIZING";
 
 /// In a share container: the folder with the MPS daemon's `control` socket.
 pub const MPS_MOUNT: &str = "/run/gpushare/mps";
-/// In a share container: the preload library and the Python package.
+/// In a share container: the folder with the socket to which that `control` is a symbolic link.
+pub const MPS_SOCKETS_MOUNT: &str = "/run/gpushare/mps-sockets";
+/// In a share container: the preload library, the CUDA hook and the Python package.
 pub const SPAWN_SAFE_MOUNT: &str = "/run/gpushare/spawn-safe";
 pub const PRELOAD_LIBRARY: &str = "/run/gpushare/spawn-safe/libgpushare_preload.so";
+pub const CUDA_HOOK_LIBRARY: &str = "/run/gpushare/spawn-safe/libgpushare_cuda_hook.so";
 /// In the sidecar: the folder with the node's socket.
 pub const NODE_MOUNT: &str = "/run/gpushare/node";
 

@@ -1,6 +1,6 @@
 //! The `GpuNode` that each device plugin writes. Field comments become `kubectl explain`.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -113,8 +113,14 @@ pub struct Gpu {
     pub memory_mib: u64,
     /// The memory that shares can have. About 1 GiB is kept back for the driver, MPS and the health check.
     pub shareable_gib: u32,
-    /// The shareable memory that no container holds.
+    /// The shareable memory that no container holds, less externalGib.
     pub free_gib: u32,
+    /// The memory in use by processes that have no share of this GPU, such as a program on the node itself. Rounded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub external_mib: u64,
+    /// The shareable memory that is lost to those processes. No pod is placed in it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub external_gib: u32,
     /// Healthy: a kernel ran through MPS. Starting: not checked yet. Faulted: MPS is not working, and is being
     /// recovered. Failed: the hardware or its set-up is at fault. Containers start only on a Healthy GPU.
     pub health: Health,
@@ -129,12 +135,33 @@ pub struct Gpu {
     pub contexts: u32,
     /// The most MPS contexts that the GPU can have.
     pub max_contexts: u32,
+    /// The GPU's faults and hardware failures in the last hour, counted since the device plugin started.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub recent_faults: u32,
+    /// When the latest of them came.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_fault_time: Option<Time>,
+    /// Faults have repeated, and the pod that causes them is not known yet. New pods prefer other GPUs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub faults_repeat: bool,
+    /// The templates of the pods that were shown to fault this GPU: their controller's UID, and its revision if it has
+    /// several. New pods from these are quarantined on any GPU.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub quarantined_templates: Vec<String>,
     /// The containers that the kubelet has given this GPU or a part of it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tenants: Vec<Tenant>,
 }
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 impl Gpu {
+    pub fn is_short_of_contexts(&self) -> bool {
+        self.contexts >= crate::gpu::NEARLY_ALL_CONTEXTS
+    }
+
     /// A plugin of release 0.1 reports neither field, so its GPUs count as unknown.
     pub fn chip(&self) -> Chip {
         let parse = |text: &str| {
@@ -183,6 +210,16 @@ pub struct Tenant {
     pub processes: u32,
     /// Attached: every CUDA process goes through MPS. Outside: at least one does not. Idle: there is none.
     pub mps: Attachment,
+    /// Suspect: it is on an MPS server of its own for now, because the GPU's faults repeated. Quarantined: its pod was
+    /// shown to fault a GPU, or replaces one that was, and stays on a server of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantine: Option<Quarantine>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum Quarantine {
+    Suspect,
+    Quarantined,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]

@@ -52,3 +52,15 @@ pub fn has_ended(pod: &Pod) -> bool {
 pub fn is_unallocated(pod: &Pod) -> bool {
     !has_ended(pod) && pod.status.as_ref().is_none_or(|status| status.start_time.is_none())
 }
+
+/// Names what the pod was made from, so that its replacements have the same name until their definition changes. A
+/// ReplicaSet or a Job has one template for life, and a StatefulSet or a DaemonSet labels each revision.
+pub fn template(pod: &Pod) -> String {
+    let controller = pod.metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+    let revision = pod.metadata.labels.as_ref().and_then(|labels| labels.get("controller-revision-hash"));
+    match (controller, revision) {
+        (Some(controller), Some(revision)) => format!("{}/{revision}", controller.uid),
+        (Some(controller), None) => controller.uid.clone(),
+        (None, _) => pod.metadata.uid.clone().unwrap_or_default(),
+    }
+}

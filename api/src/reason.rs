@@ -33,6 +33,8 @@ pub enum KillProtectionReason {
     TurnedOff,
     NoKeeper,
     CannotCopyDescriptors,
+    /// A client has had a context for some seconds, and the keeper does not hold its descriptors.
+    ClientNotHeld,
 }
 
 /// Of a GpuNode's condition `Sharing`. It is false only with `DriverTooOld`.
@@ -103,7 +105,21 @@ pub enum EventReason {
     GpuEvictionSkipped,
     /// A process was killed for taking its container past its share.
     GpuMemoryExceeded,
+    /// A neighbour over its share, or a process outside every pod, has taken memory that belongs to the pod's share.
+    GpuMemoryTaken,
+    /// A process was killed so that another container can have an MPS context.
+    GpuContextsExceeded,
     GpuProcessOutsideMps,
+    /// A process has a `libcuda` that is newer than the node's driver, and so cannot use MPS.
+    GpuLibcudaTooNew,
+    /// gpushare's folder on the node was emptied, so the container was killed to mount it again.
+    GpuMountsDeleted,
+    /// The GPU has faulted again, and the cause is being looked for.
+    GpuFaultsRepeated,
+    /// The pod has been shown to fault the GPU, or replaces one that has.
+    GpuQuarantined,
+    /// The pod is no longer a suspect, and was killed to restart on the shared MPS server.
+    GpuRejoining,
     UnsafeComputeLimit,
     UntestedComputeLimit,
     /// The pod was evicted to make room on a GPU for one of higher priority.

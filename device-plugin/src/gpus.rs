@@ -8,6 +8,7 @@ use gpushare_node::{
     health_check::WholeGpuCheck,
     monitor::{self, Backends},
     nvml::{Nvml, NvmlLibrary},
+    start_socket,
 };
 use tokio::{
     task::block_in_place,
@@ -80,7 +81,12 @@ async fn start_monitor(plugin: &Arc<Plugin>, gpu: GpuInfo, driver: &Driver, nvml
     // Starting the monitor publishes the GPU, and from then on the kubelet may ask for its gate.
     let mut gates = plugin.start_gates.lock().await;
     let (gate, task) = monitor::start(gpu, plugin.config.hold_seconds, backends, frontend);
-    gates.insert(uuid, gate);
+    let client_dir = plugin.config.state_dir.client_dir(&uuid);
+    gates.insert(uuid, gate.clone());
+    tasks.spawn(endless(
+        "a GPU's start socket",
+        start_socket::serve(client_dir, move |pid| gate.clone().cuda_start(pid)),
+    ));
     tasks.spawn(endless("a GPU's monitor", task));
 }
 

@@ -138,6 +138,8 @@ pub struct ContainerAllocation {
     pub gib: Option<u32>,
     /// The resource under which it holds a whole GPU, if that is not the one that the plugin offers.
     pub former_resource: Option<String>,
+    /// The number of its pipe directory.
+    pub pipe_dir: u32,
     /// Its pod has not been read from the API server, so the fields below have their defaults.
     pub settings_unknown: bool,
     pub share: Option<String>,
@@ -145,6 +147,9 @@ pub struct ContainerAllocation {
     /// The share's `memoryPerProcess`.
     pub memory_per_process: Option<String>,
     pub low_priority: bool,
+    pub template: Option<String>,
+    pub quarantined: bool,
+    pub restarts: bool,
 }
 
 impl ContainerAllocation {
@@ -154,7 +159,15 @@ impl ContainerAllocation {
 
     /// The part that a GPU's monitor needs.
     pub fn for_monitor(&self) -> Allocation {
-        Allocation { id: self.id(), container_id: self.container_id.clone(), memory_gib: self.gib }
+        Allocation {
+            id: self.id(),
+            container_id: self.container_id.clone(),
+            memory_gib: self.gib,
+            pipe_dir: self.pipe_dir,
+            template: self.template.clone().unwrap_or_else(|| self.pod_uid.clone()),
+            quarantined: self.quarantined,
+            restarts: self.restarts,
+        }
     }
 
     pub fn mode(&self) -> Mode {

@@ -6,9 +6,23 @@ import signal
 import sys
 import time
 
+import neighbours
 from gpu import CudaError, Gpu, call, report
 
-__all__ = ["CudaError", "Gpu", "call", "idle", "json", "os", "report", "signal", "sys", "time", "wait_for_file"]
+__all__ = [
+    "CudaError",
+    "Gpu",
+    "call",
+    "idle",
+    "json",
+    "neighbours",
+    "os",
+    "report",
+    "signal",
+    "sys",
+    "time",
+    "wait_for_file",
+]
 
 
 def idle() -> None:

@@ -22,6 +22,14 @@ pub struct Allocation {
     pub container_id: Option<String>,
     /// The size of its share, or `None` if it has the whole GPU.
     pub memory_gib: Option<u32>,
+    /// The number of its pipe directory, which no other allocation on the GPU has.
+    pub pipe_dir: u32,
+    /// The same for a workload and its replacements, until their definition changes.
+    pub template: String,
+    /// A workload from its template is known to have faulted a GPU, perhaps on another machine.
+    pub quarantined: bool,
+    /// The container starts again after it has been killed, and loses no finished work by it.
+    pub restarts: bool,
 }
 
 impl Allocation {

@@ -7,11 +7,12 @@ use gpushare_api::{
     compute_limit::NO_LIMIT,
     memory::{limit_mib, usable_mib},
     names::{
-        COMPUTE_LIMIT_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV, PIPE_DIRECTORY_ENV, USABLE_MEMORY_ENV, memory_limit,
+        COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV, PIPE_DIRECTORY_ENV, START_SOCKET_ENV,
+        USABLE_MEMORY_ENV, memory_limit,
     },
 };
 
-use crate::gpu::GpuInfo;
+use crate::{gpu::GpuInfo, start_socket};
 
 /// The variables for a share of `gib`. `pipe_directory` is the GPU's client folder, as the process sees it.
 pub fn for_share(gpu: &GpuInfo, gib: u32, default_percent: u32, pipe_directory: &str) -> [(&'static str, String); 5] {
@@ -22,6 +23,12 @@ pub fn for_share(gpu: &GpuInfo, gib: u32, default_percent: u32, pipe_directory: 
         (USABLE_MEMORY_ENV, usable_mib(gib).to_string()),
         (MEMORY_FRACTION_ENV, usable_fraction(gib, gpu)),
     ]
+}
+
+/// The variables that make a process ask on the start socket before it starts CUDA. The paths are as the process sees
+/// them.
+pub fn for_start_socket(hook_library: &str, client_dir: &str) -> [(&'static str, String); 2] {
+    [(CUDA_HOOK_ENV, hook_library.to_owned()), (START_SOCKET_ENV, format!("{client_dir}/{}", start_socket::FILE_NAME))]
 }
 
 /// The usable memory as a fraction of the GPU's, rounded down, for inference engines that are sized by a fraction.

@@ -13,13 +13,20 @@ pub fn seeded() -> Config {
 
 /// A GPU of 16 GiB.
 pub fn gpu_info() -> GpuInfo {
-    GpuInfo { uuid: "GPU-0".into(), model: "Test GPU".into(), memory_mib: 16384, ..GpuInfo::default() }
+    GpuInfo {
+        uuid: "GPU-0".into(),
+        model: "Test GPU".into(),
+        memory_mib: 16384,
+        driver_version: "580.178.04".into(),
+        ..GpuInfo::default()
+    }
 }
 
 /// The container `model` of a workload.
 pub fn allocation(workload: &str, memory_gib: Option<u32>) -> Allocation {
     let id = AllocationId { workload: workload.into(), container: "model".into() };
-    Allocation { id, container_id: None, memory_gib }
+    let pipe_dir = workload.bytes().map(u32::from).sum();
+    Allocation { id, memory_gib, pipe_dir, template: workload.into(), restarts: true, ..Allocation::default() }
 }
 
 /// The run `c` of a workload's container.

@@ -7,6 +7,7 @@ pub struct GpuInfo {
     pub index: u32,
     /// The number in `/dev/nvidiaN`, which need not be the index.
     pub minor: u32,
+    pub driver_version: String,
     pub uuid: String,
     pub model: String,
     pub chip: Chip,
@@ -21,13 +22,28 @@ pub struct GpuInfo {
     pub unsupported: Option<String>,
 }
 
-/// For the MPS server (66 MiB) and the health check (74 MiB), with a margin.
+/// What one MPS server takes.
+pub const SERVER_MIB: u64 = 66;
+const HEALTH_CHECK_MIB: u64 = 74;
+/// For the MPS server and the health check, with a margin.
 const OVERHEAD_MIB: u64 = 256;
 
 impl GpuInfo {
     /// How events and logs name the GPU.
     pub fn title(&self) -> String {
         format!("GPU {} ({})", self.index, self.uuid)
+    }
+
+    /// How much of [`Self::shareable_gib`] is lost to memory that belongs to no allocation.
+    pub fn gib_lost_to(&self, external_mib: u64) -> u32 {
+        let left = self.memory_mib.saturating_sub(self.reserved_mib + OVERHEAD_MIB + external_mib) / 1024;
+        self.shareable_gib().saturating_sub(left as u32)
+    }
+
+    /// For how many more MPS servers there is memory, if this much is promised to shares or taken.
+    pub fn spare_servers(&self, taken_mib: u64) -> usize {
+        (self.memory_mib.saturating_sub(self.reserved_mib + SERVER_MIB + HEALTH_CHECK_MIB + taken_mib) / SERVER_MIB)
+            as usize
     }
 
     pub fn shareable_gib(&self) -> u32 {

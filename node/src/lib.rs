@@ -10,10 +10,11 @@
 //!    tracks health.
 //! 3. The [`keeper`] is a separate process, which runs the MPS daemons that the monitors ask for.
 //! 4. [`client_env`] and [`spawn_safe`] give a process its limits and files, from the [`state_dir`].
-//! 5. [`monitor::StartGate`] delays a container's start until its GPU is healthy and has room.
+//! 5. [`monitor::StartGate`] delays a container's start until its GPU is healthy and has room. Later, each process
+//!    asks on the [`start_socket`] before it starts CUDA.
 //!
-//! The monitor reaches the machine only through the traits of [`nvml`], [`mps`], [`process`], [`health_check`] and
-//! [`keeper::client`]. Its tests replace them with fakes.
+//! The monitor reaches the machine only through the traits of [`nvml`], [`mps`], [`process`], [`pipe_dirs`],
+//! [`health_check`] and [`keeper::client`]. Its tests replace them with fakes.
 
 #![deny(unsafe_code)]
 
@@ -25,10 +26,13 @@ mod fixtures;
 pub mod gpu;
 pub mod health_check;
 pub mod keeper;
+pub mod libcuda;
 pub mod monitor;
 pub mod mps;
 pub mod nvml;
+pub mod pipe_dirs;
 pub mod process;
 mod selinux;
 pub mod spawn_safe;
+pub mod start_socket;
 pub mod state_dir;

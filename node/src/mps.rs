@@ -4,14 +4,12 @@ use std::{path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Context, ensure};
 use async_trait::async_trait;
-use gpushare_api::{gpu::MAX_CONTEXTS, names::PIPE_DIRECTORY_ENV};
+use gpushare_api::names::PIPE_DIRECTORY_ENV;
 use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
 
 use crate::driver::{Driver, MPS_CONTROL};
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
-/// With this many clients, a server is about to run out of contexts.
-pub const NEARLY_ALL_CONTEXTS: u32 = MAX_CONTEXTS - 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct MpsServer {

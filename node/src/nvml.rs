@@ -95,6 +95,7 @@ fn gpu_info(nvml: &nvml_wrapper::Nvml, index: u32) -> Result<GpuInfo, NvmlError>
     Ok(GpuInfo {
         index,
         minor: device.minor_number()?,
+        driver_version: nvml.sys_driver_version()?,
         uuid: device.uuid()?,
         model: device.name()?,
         chip,

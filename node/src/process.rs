@@ -11,7 +11,7 @@ use rustix::{
     process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal},
 };
 
-use crate::allocation::Owner;
+use crate::{allocation::Owner, libcuda, pipe_dirs::PipeMount};
 
 pub trait ProcessTable: Send + Sync {
     fn pids(&self) -> io::Result<Vec<u32>>;
@@ -24,6 +24,10 @@ pub trait Process: Send + Sync {
     fn has_exited(&self) -> bool;
     /// `None` if the process has exited or is in no container.
     fn owner(&self) -> Option<Owner>;
+    /// The version of the `libcuda` that it has loaded.
+    fn libcuda_version(&self) -> Option<String>;
+    /// `None` if the process has exited.
+    fn pipe_mount(&self) -> Option<PipeMount>;
     /// Sends SIGKILL.
     fn kill(&self) -> io::Result<()>;
 }
@@ -56,6 +60,13 @@ struct LinuxProcess {
     find_owner: FindOwner,
 }
 
+impl LinuxProcess {
+    fn read(&self, file: &str) -> Option<String> {
+        let bytes = fs::read(format!("/proc/{}/{file}", self.pid())).ok().filter(|_| !self.has_exited())?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}
+
 impl Process for LinuxProcess {
     fn pid(&self) -> u32 {
         self.pidfd.pid()
@@ -68,6 +79,14 @@ impl Process for LinuxProcess {
     fn owner(&self) -> Option<Owner> {
         // If the process is alive after the lookup, then the PID was still its own during the lookup.
         (self.find_owner)(self.pid()).filter(|_| !self.has_exited())
+    }
+
+    fn libcuda_version(&self) -> Option<String> {
+        libcuda::loaded_version(&self.read("maps")?).map(String::from)
+    }
+
+    fn pipe_mount(&self) -> Option<PipeMount> {
+        self.read("mountinfo").map(|mountinfo| PipeMount::of(&mountinfo))
     }
 
     fn kill(&self) -> io::Result<()> {

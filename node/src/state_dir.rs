@@ -10,6 +10,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+/// Numbers one of a GPU's MPS daemons. Besides the shared one, a GPU has extra daemons for pods in quarantine.
+pub type DaemonId = u32;
+pub const SHARED_DAEMON: DaemonId = 0;
+
+/// The name of the socket that CUDA looks for in its pipe directory.
+pub const CONTROL_SOCKET: &str = "control";
+
 #[derive(Clone, Debug, clap::Args)]
 pub struct StateDir {
     /// gpushare's folder on the node, mounted here at the same path.
@@ -22,14 +29,32 @@ impl StateDir {
         self.path.join("keeper.sock")
     }
 
-    /// The MPS daemon's own folder, with its privileged socket.
-    pub fn daemon_dir(&self, gpu: &str) -> PathBuf {
-        self.path.join("mps").join(gpu).join("daemon")
+    fn gpu_dir(&self, gpu: &str) -> PathBuf {
+        self.path.join("mps").join(gpu)
     }
 
-    /// What pods get: a folder with nothing but a hard link to the daemon's `control` socket.
+    /// An MPS daemon's own folder, with its privileged socket.
+    pub fn daemon_dir(&self, gpu: &str, daemon: DaemonId) -> PathBuf {
+        self.gpu_dir(gpu).join(numbered("daemon", daemon))
+    }
+
+    /// The sockets that pods may reach. A pod of release 0.1 has this folder as its pipe directory.
     pub fn client_dir(&self, gpu: &str) -> PathBuf {
-        self.path.join("mps").join(gpu).join("client")
+        self.gpu_dir(gpu).join("client")
+    }
+
+    /// A hard link to the daemon's unprivileged socket.
+    pub fn client_socket(&self, gpu: &str, daemon: DaemonId) -> PathBuf {
+        self.client_dir(gpu).join(client_socket_name(daemon))
+    }
+
+    /// One container's pipe directory. It has nothing but a symbolic link to one of the client sockets.
+    pub fn pipe_dir(&self, gpu: &str, number: u32) -> PathBuf {
+        self.gpu_dir(gpu).join("containers").join(number.to_string())
+    }
+
+    pub fn quarantine_file(&self, gpu: &str) -> PathBuf {
+        self.gpu_dir(gpu).join("quarantine.json")
     }
 
     /// What sidecars get: a folder with the node's socket.
@@ -54,6 +79,14 @@ impl StateDir {
         file.lock()?;
         Ok(file)
     }
+}
+
+pub fn client_socket_name(daemon: DaemonId) -> String {
+    numbered(CONTROL_SOCKET, daemon)
+}
+
+fn numbered(name: &str, daemon: DaemonId) -> String {
+    if daemon == SHARED_DAEMON { name.to_owned() } else { format!("{name}-{daemon}") }
 }
 
 pub fn remove_if_present(path: &Path) -> io::Result<()> {

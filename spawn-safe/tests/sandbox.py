@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
 DEADLINE = int(os.environ.get("GPUSHARE_TIMEOUT", 120))
 
 RESTARTED = "was restarted in a new interpreter"
@@ -31,7 +32,7 @@ def gpu(value=None):
 
 def install(folder):
     """Lays out the folder as a pod has it, and returns the library."""
-    built = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/libgpushare_preload.so"
+    built = BUILT / "libgpushare_preload.so"
     shutil.copytree(ROOT / "spawn-safe/python", folder / "python", ignore=shutil.ignore_patterns("__pycache__"))
     return Path(shutil.copy(built, folder))
 

@@ -72,6 +72,33 @@ groups:
         annotations:
           summary: A fault broke the pods on a GPU.
           description: The events of the GpuNode {{ $labels.node }} name the pods of GPU {{ $labels.gpu_index }}.
+      - alert: GpushareGpuFaultsRepeat
+        expr: max by (node, gpu, gpu_index) (gpushare_gpu_faults_repeat) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A GPU keeps faulting, and the cause has not been found.
+          description: The events of the GpuNode {{ $labels.node }} name the pods of GPU {{ $labels.gpu_index }}.
+      - alert: GpusharePodQuarantined
+        expr: max by (namespace, pod) (gpushare_container_quarantined) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A pod was shown to fault its GPU, and is kept apart.
+          description: Run `kubectl gpushare doctor {{ $labels.pod }} -n {{ $labels.namespace }}`.
+      - alert: GpushareFewContexts
+        expr: max by (node, gpu, gpu_index) (gpushare_gpu_mps_contexts) >= 44
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU has almost no MPS contexts left.
+          description: Run `kubectl gpushare doctor` to see who has those of GPU {{ $labels.gpu_index }} of {{ $labels.node }}.
+      - alert: GpushareExternalMemory
+        expr: max by (node, gpu, gpu_index) (gpushare_gpu_memory_external_bytes) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Processes that have no share take a GPU's memory.
+          description: "`nvidia-smi` on {{ $labels.node }} lists the processes of GPU {{ $labels.gpu_index }}."
       - alert: GpushareMemoryExceeded
         expr: sum by (namespace, pod, container) (increase(gpushare_container_memory_kills_total[15m])) > 0
         labels: {severity: warning}

@@ -4,6 +4,7 @@
 mod control;
 mod facts;
 mod finding;
+mod neighbours;
 mod nodes;
 mod pod;
 mod shares;

@@ -230,6 +230,8 @@ fn gpus(facts: &InspectedNode) -> Vec<Finding> {
         };
         findings.push(Check::Gpus.failed(reason, why, cure));
     }
+    let gpus = facts.status.iter().flat_map(|status| &status.gpus);
+    findings.extend(gpus.flat_map(|gpu| super::neighbours::check(&facts.name, gpu)));
     findings
 }
 

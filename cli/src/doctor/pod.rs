@@ -67,6 +67,11 @@ fn past_problems(TargetPod { pod, events }: &TargetPod) -> impl Iterator<Item = 
     let fault = event(EventReason::GpuFault).map(|message| {
         POD.warning("GpuFault", message, "set isolation: PerShare on a share that others' faults must not reach")
     });
+    let own_doing = [EventReason::GpuQuarantined, EventReason::GpuContextsExceeded, EventReason::GpuLibcudaTooNew]
+        .map(|reason| event(reason).map(|message| POD.failed(reason.into(), message, "do as that says")));
+    let taken = event(EventReason::GpuMemoryTaken).map(|message| {
+        POD.warning("GpuMemoryTaken", message, "if it goes on, set isolation: PerShare, or delete the pod to move it")
+    });
     let killed = pods::statuses(pod).find(|status| {
         let ends = [&status.state, &status.last_state].into_iter().flatten().flat_map(|state| &state.terminated);
         ends.filter_map(|end| end.reason.as_deref()).any(|reason| reason == "OOMKilled")
@@ -75,7 +80,7 @@ fn past_problems(TargetPod { pod, events }: &TargetPod) -> impl Iterator<Item = 
         let message = format!("container {} ran out of host memory, not GPU memory", status.name);
         POD.warning("OOMKilled", message, "raise its resources.limits.memory, which also pays for /dev/shm")
     });
-    [over, fault, killed].into_iter().flatten()
+    own_doing.into_iter().chain([over, taken, fault, killed]).flatten()
 }
 
 fn waiting_state(TargetPod { pod, events }: &TargetPod) -> Option<Finding> {
@@ -151,7 +156,7 @@ fn container(entry: &RunningPod, pod: &Pod) -> Finding {
         (_, Attachment::Outside, _) => POD.failed(
             "OutsideMps",
             about("a CUDA process runs outside MPS, so it only takes turns on the GPU".into()),
-            format!("let every process inherit {PIPE_DIRECTORY_ENV}, and do not set it in the pod"),
+            format!("leave {PIPE_DIRECTORY_ENV} as gpushare sets it in every process, and use the node's libcuda"),
         ),
         (_, _, Some(suggested)) if suggested > *limit_gib => POD.warning(
             "NearLimit",

@@ -9,6 +9,7 @@ use crate::terminal::{plain, table, text};
 const BAR: u64 = 45;
 const USED: char = '█';
 const HELD: char = '░';
+const EXTERNAL: char = 'x';
 const FREE: char = '·';
 const COLOURS: [Color; 5] = [Color::Cyan, Color::Yellow, Color::Magenta, Color::Green, Color::Blue];
 const LETTERS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
@@ -35,7 +36,12 @@ fn bar(gpu: &GpuRow) -> String {
             drawn += &(text(&letter.to_string(), &style.clone().reverse()) + &text(&rest, &style));
         }
     }
-    drawn + &text(&String::from_iter((cells(held)..BAR).map(|_| FREE)), &Style::new().dim())
+    let taken = cells(held + u64::from(gpu.external_gib));
+    drawn
+        + &text(
+            &String::from_iter((cells(held)..BAR).map(|cell| if cell < taken { EXTERNAL } else { FREE })),
+            &Style::new().dim(),
+        )
 }
 
 fn header(names: &[&str]) -> Vec<String> {
@@ -52,14 +58,36 @@ fn gib(mib: Option<u64>) -> String {
 
 fn gpus(gpus: &[GpuRow]) -> String {
     let rows = gpus.iter().map(|gpu| {
-        let health = format!("{:?}{}", gpu.health, gpu.message.as_ref().map_or(String::new(), |m| format!(": {m}")));
-        let style = if gpu.health == Health::Healthy { Style::new().green() } else { Style::new().red() };
+        let mut health =
+            format!("{:?}{}", gpu.health, gpu.message.as_ref().map_or(String::new(), |m| format!(": {m}")));
+        if gpu.recent_faults > 0 {
+            health += &format!(", {} fault(s) in the last hour", gpu.recent_faults);
+        }
+        if gpu.faults_repeat {
+            health += ", looking for the pod that faults it";
+        }
+        let style = match gpu.health {
+            Health::Healthy if gpu.recent_faults == 0 && !gpu.faults_repeat => Style::new().green(),
+            Health::Healthy => Style::new().yellow(),
+            _ => Style::new().red(),
+        };
         let (name, free) = (format!("{}/{}", gpu.node, gpu.index), format!("{}/{}Gi", gpu.free_gib, gpu.shareable_gib));
-        vec![plain(&name), plain(&gpu.model), bar(gpu), free, text(&health, &style)]
+        vec![
+            plain(&name),
+            plain(&gpu.model),
+            bar(gpu),
+            free,
+            format!("{}/{}", gpu.contexts, gpu.max_contexts),
+            text(&health, &style),
+        ]
     });
     let others = gpus.iter().flat_map(|gpu| &gpu.segments).any(|segment| segment.key.is_none());
-    let legend = format!("{USED} used  {HELD} held  {FREE} free{}", if others { "  * other namespaces" } else { "" });
-    let mut titles = header(&["GPU", "MODEL", "MEMORY", "FREE", "HEALTH"]);
+    let mut legend =
+        format!("{USED} used  {HELD} held  {FREE} free{}", if others { "  * other namespaces" } else { "" });
+    if gpus.iter().any(|gpu| gpu.external_gib > 0) {
+        legend += &format!("  {EXTERNAL} outside shares");
+    }
+    let mut titles = header(&["GPU", "MODEL", "MEMORY", "FREE", "CONTEXTS", "HEALTH"]);
     titles[2] += &text(&format!(" {legend}"), &Style::new().dim());
     table(&[titles].into_iter().chain(rows).collect::<Vec<_>>())
 }
@@ -84,7 +112,12 @@ fn pod(entry: &ContainerRow) -> Vec<String> {
         entry.limit_gib.map_or("whole".into(), |gib| format!("{gib}Gi")),
         text(&or_dash(entry.suggested_gib.map(|gib| format!("{gib}Gi"))), &alarm(is_tight)),
         or_dash(entry.compute_limit_percent.map(|percent| format!("{percent}%"))),
-        text(&or_dash(entry.mps.map(|mps| format!("{mps:?}"))), &alarm(entry.mps == Some(Attachment::Outside))),
+        match entry.quarantine {
+            Some(quarantine) => text(&format!("{quarantine:?}"), &alarm(true)),
+            None => {
+                text(&or_dash(entry.mps.map(|mps| format!("{mps:?}"))), &alarm(entry.mps == Some(Attachment::Outside)))
+            }
+        },
     ]
 }
 

@@ -6,7 +6,7 @@ use gpushare_api::{
     GpuNode, GpuShare,
     condition::{self, READY},
     names::MEMORY_RESOURCE,
-    node::{Attachment, Gpu, Health, Mode},
+    node::{Attachment, Gpu, Health, Mode, Quarantine},
     pod,
 };
 use k8s_openapi::api::core::v1::Pod;
@@ -41,6 +41,11 @@ pub struct GpuRow {
     pub mode: Mode,
     pub shareable_gib: u32,
     pub free_gib: u32,
+    pub external_gib: u32,
+    pub contexts: u32,
+    pub max_contexts: u32,
+    pub recent_faults: u32,
+    pub faults_repeat: bool,
     /// One for each container on the GPU, of any namespace.
     #[serde(skip)]
     pub segments: Vec<Segment>,
@@ -72,6 +77,7 @@ pub struct ContainerRow {
     pub suggested_gib: Option<u32>,
     pub compute_limit_percent: Option<u32>,
     pub mps: Option<Attachment>,
+    pub quarantine: Option<Quarantine>,
     #[serde(skip)]
     pub key: Option<usize>,
 }
@@ -140,12 +146,30 @@ impl Overview {
                 suggested_gib: suggested_gib(tenant.peak_mib),
                 compute_limit_percent: tenant.compute_limit_percent,
                 mps: tenant.limit_gib.and(Some(tenant.mps)),
+                quarantine: tenant.quarantine,
                 key,
             }));
         }
         let Gpu { index, uuid, model, health, message, mode, shareable_gib, free_gib, .. } = gpu.clone();
+        let Gpu { external_gib, contexts, max_contexts, recent_faults, faults_repeat, .. } = *gpu;
         let node = node.into();
-        self.gpus.push(GpuRow { node, index, uuid, model, health, message, mode, shareable_gib, free_gib, segments });
+        self.gpus.push(GpuRow {
+            node,
+            index,
+            uuid,
+            model,
+            health,
+            message,
+            mode,
+            shareable_gib,
+            free_gib,
+            external_gib,
+            contexts,
+            max_contexts,
+            recent_faults,
+            faults_repeat,
+            segments,
+        });
     }
 
     /// For someone with rights in a namespace only. A share's status has figures for its first pods, and `pods` names

@@ -16,6 +16,11 @@ pub fn is_uuid(text: &str) -> bool {
     text.strip_prefix("GPU-").is_some_and(|rest| rest.len() == 36)
 }
 
+/// The number of a share container's pipe directory: the lowest of its units, which no other container holds.
+pub fn pipe_dir(ids: &[String]) -> u32 {
+    ids.iter().filter_map(|id| id.split_once("::")?.1.parse().ok()).min().unwrap_or(0)
+}
+
 /// How many of the IDs lie on each GPU.
 pub fn count_by_gpu(ids: &[String]) -> BTreeMap<&str, u32> {
     let mut counts = BTreeMap::new();

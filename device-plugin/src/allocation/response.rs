@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use gpushare_api::names::{MPS_MOUNT, NODE_MOUNT, SPAWN_SAFE_MOUNT};
+use gpushare_api::names::{CUDA_HOOK_LIBRARY, MPS_MOUNT, MPS_SOCKETS_MOUNT, NODE_MOUNT, SPAWN_SAFE_MOUNT};
 use gpushare_node::{client_env, gpu::GpuInfo};
 
 use crate::{
@@ -24,11 +24,13 @@ fn mount(host: &Path, container: &str) -> Mount {
 }
 
 /// `gib` of one GPU, through its MPS daemon.
-pub fn share(setup: &NodeSetup, gpu: &GpuInfo, gib: u32) -> ContainerAllocateResponse {
+pub fn share(setup: &NodeSetup, gpu: &GpuInfo, gib: u32, pipe_dir: u32) -> ContainerAllocateResponse {
     let mut response = setup.injection.response(&[gpu]);
     let env = client_env::for_share(gpu, gib, setup.config.default_compute_limit_percent, MPS_MOUNT);
+    let env = env.into_iter().chain(client_env::for_start_socket(CUDA_HOOK_LIBRARY, MPS_SOCKETS_MOUNT));
     response.envs.extend(env.map(|(name, value)| (name.to_owned(), value)));
-    response.mounts.push(mount(&setup.config.state_dir.client_dir(&gpu.uuid), MPS_MOUNT));
+    response.mounts.push(mount(&setup.config.state_dir.pipe_dir(&gpu.uuid, pipe_dir), MPS_MOUNT));
+    response.mounts.push(mount(&setup.config.state_dir.client_dir(&gpu.uuid), MPS_SOCKETS_MOUNT));
     response.mounts.push(mount(setup.spawn_safe, SPAWN_SAFE_MOUNT));
     response
 }
@@ -53,7 +55,8 @@ mod tests {
         let flags = ["plugin", "--node-name=n"];
         let config = Config::from_arg_matches(&Config::augment_args(Command::new("")).get_matches_from(flags)).unwrap();
         let spawn_safe = "/var/lib/gpushare/spawn-safe/1".as_ref();
-        let response = share(&NodeSetup { config: &config, injection: &injection_plan(), spawn_safe }, &gpu_info(1), 4);
+        let response =
+            share(&NodeSetup { config: &config, injection: &injection_plan(), spawn_safe }, &gpu_info(1), 4, 7);
         let nodes: Vec<_> = response.devices.iter().map(|node| node.host_path.as_str()).collect();
         assert_eq!(nodes, ["/dev/nvidia6", "/dev/nvidiactl", "/dev/nvidia-uvm"]);
         let mounts: Vec<_> = response.mounts.iter().map(|m| (&*m.host_path, &*m.container_path, m.read_only)).collect();
@@ -61,7 +64,8 @@ mod tests {
             mounts,
             [
                 ("/opt/driver", "/usr/local/nvidia", true),
-                ("/var/lib/gpushare/mps/GPU-1/client", "/run/gpushare/mps", true),
+                ("/var/lib/gpushare/mps/GPU-1/containers/7", "/run/gpushare/mps", true),
+                ("/var/lib/gpushare/mps/GPU-1/client", "/run/gpushare/mps-sockets", true),
                 ("/var/lib/gpushare/spawn-safe/1", "/run/gpushare/spawn-safe", true),
             ]
         );

@@ -7,6 +7,10 @@ use futures::{
     stream::{self, BoxStream},
 };
 use gpushare_api::node::Health;
+use gpushare_node::{
+    pipe_dirs::{GpuPipeDirs, PipeDirs},
+    state_dir::SHARED_DAEMON,
+};
 use k8s_openapi::api::core::v1::Pod;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
@@ -139,7 +143,13 @@ impl Service {
             |uuid: &&str| state.gpu(uuid).map(|gpu| &gpu.info).ok_or_else(|| Status::not_found(format!("no {uuid}")));
         let gpus = counts.keys().map(info).collect::<Result<Vec<_>, _>>()?;
         let response = match (self.resource, &gpus[..]) {
-            (Resource::Memory, [info]) => response::share(&setup, info, ids.len() as u32),
+            (Resource::Memory, [info]) => {
+                let (dirs, number) =
+                    (GpuPipeDirs(setup.config.state_dir.clone(), info.uuid.clone()), device_ids::pipe_dir(ids));
+                let made = dirs.point(number, SHARED_DAEMON);
+                made.map_err(|error| Status::internal(format!("making the container's MPS pipe directory: {error}")))?;
+                response::share(&setup, info, ids.len() as u32, number)
+            }
             (Resource::Memory, _) => return Err(self.no_room(ids.len() as u32)),
             _ => injection.response(&gpus),
         };

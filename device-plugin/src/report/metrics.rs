@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use axum::{Router, http::StatusCode, routing::get};
 use gpushare_api::{
     net::all_interfaces,
-    node::{GpuNodeStatus, Health},
+    node::{GpuNodeStatus, Health, Quarantine},
 };
 use gpushare_node::allocation::AllocationId;
 use k8s_openapi::jiff::Timestamp;
@@ -33,7 +33,7 @@ const NODE: Table<2> = [
     ("gpushare_node_ready", Gauge, "1 if the node takes new GPU pods."),
     ("gpushare_node_kill_protection", Gauge, "1 if neighbours survive a killed pod."),
 ];
-const GPU: Table<8> = [
+const GPU: Table<10> = [
     ("gpushare_gpu_healthy", Gauge, "1 if containers can start on the GPU."),
     ("gpushare_gpu_memory_capacity_bytes", Gauge, "All of the GPU's memory."),
     ("gpushare_gpu_memory_shareable_bytes", Gauge, "The memory that shares can have."),
@@ -42,8 +42,10 @@ const GPU: Table<8> = [
     ("gpushare_gpu_utilization_ratio", Gauge, "The part of the time in which any kernel ran on the card."),
     ("gpushare_gpu_mps_contexts", Gauge, "The tenants' MPS contexts, of 48 at most."),
     ("gpushare_gpu_faults", Counter, "Faults that broke tenants, and hardware failures."),
+    ("gpushare_gpu_faults_repeat", Gauge, "1 if faults have repeated and their cause is not known yet."),
+    ("gpushare_gpu_memory_external_bytes", Gauge, "The shareable memory lost to processes that have no share."),
 ];
-const CONTAINER: Table<7> = [
+const CONTAINER: Table<8> = [
     ("gpushare_container_memory_used_bytes", Gauge, "The GPU memory in use by the container's processes."),
     ("gpushare_container_memory_peak_bytes", Gauge, "The most GPU memory that the container was seen to use."),
     ("gpushare_container_memory_limit_bytes", Gauge, "The container's share, or all of a whole GPU."),
@@ -51,13 +53,14 @@ const CONTAINER: Table<7> = [
     ("gpushare_container_processes", Gauge, "The container's processes that have a CUDA context."),
     ("gpushare_container_processes_outside_mps", Gauge, "Those of a share container that do not go through MPS."),
     ("gpushare_container_memory_kills", Counter, "Processes ended for taking the container past its share."),
+    ("gpushare_container_quarantined", Gauge, "1 if its pod, or one that it replaces, was shown to fault a GPU."),
 ];
 
 #[derive(Debug, Default)]
 struct Scrape {
     node: Vec<Row<2>>,
-    gpus: Vec<Row<8>>,
-    containers: Vec<Row<7>>,
+    gpus: Vec<Row<10>>,
+    containers: Vec<Row<8>>,
 }
 
 impl Scrape {
@@ -71,15 +74,18 @@ impl Scrape {
             let labels =
                 [node_labels.clone(), vec![("gpu", gpu.uuid.clone()), ("gpu_index", gpu.index.to_string())]].concat();
             let capacity = gpu.memory_mib as f64 * MIB;
+            let held_gib: u32 = gpu.tenants.iter().map(|tenant| tenant.limit_gib.unwrap_or(gpu.shareable_gib)).sum();
             let values = [
                 flag(gpu.health == Health::Healthy),
                 Some(capacity),
                 Some(f64::from(gpu.shareable_gib) * GIB),
-                Some(f64::from(gpu.shareable_gib - gpu.free_gib) * GIB),
+                Some(f64::from(held_gib.min(gpu.shareable_gib)) * GIB),
                 Some(monitored.used_mib as f64 * MIB),
                 monitored.utilization_percent.map(|percent| f64::from(percent) / 100.0),
                 Some(gpu.contexts.into()),
                 Some(monitored.faults as f64),
+                flag(gpu.faults_repeat),
+                Some(f64::from(gpu.external_gib) * GIB),
             ];
             scrape.gpus.push(([labels.clone(), vec![("model", gpu.model.clone())]].concat(), values));
 
@@ -100,6 +106,7 @@ impl Scrape {
                     Some(usage.processes.into()),
                     Some(usage.outside_mps.into()),
                     Some(usage.kills as f64),
+                    flag(tenant.quarantine == Some(Quarantine::Quarantined)),
                 ];
                 scrape.containers.push(([container_labels, labels.clone()].concat(), values));
             }

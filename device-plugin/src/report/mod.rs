@@ -1,6 +1,7 @@
 //! What the plugin tells the cluster: its GpuNode, events and metrics.
 
 pub mod compute_limits;
+pub mod event_text;
 pub mod events;
 pub mod metrics;
 mod missing;

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 
 use gpushare_api::{
     condition::{READY, Verdict},
-    node::{Attachment, Gpu, GpuNodeStatus, Health, KILL_PROTECTION, MAX_CONTEXTS, Mode, SHARING, Summary, Tenant},
+    gpu::NEARLY_ALL_CONTEXTS,
+    node::{
+        Attachment, Gpu, GpuNodeStatus, Health, KILL_PROTECTION, MAX_CONTEXTS, Mode, Quarantine, SHARING, Summary,
+        Tenant,
+    },
     reason::{KillProtectionReason, NodeReadyReason},
 };
-use gpushare_node::{
-    monitor::{GpuStatus, KillProtection},
-    mps::NEARLY_ALL_CONTEXTS,
-};
-use k8s_openapi::jiff::Timestamp;
+use gpushare_node::monitor::{GpuStatus, KillProtection};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 
 use crate::{
     allocation::compute_limit::{EffectiveLimit, effective},
@@ -73,6 +74,11 @@ pub fn protection(state: &State) -> Option<Verdict> {
             }
             KillProtection::NoKeeper(why) => Verdict::no(KillProtectionReason::NoKeeper, why),
             KillProtection::CannotCopyDescriptors(why) => Verdict::no(KillProtectionReason::CannotCopyDescriptors, why),
+            KillProtection::ClientNotHeld => Verdict::no(
+                KillProtectionReason::ClientNotHeld,
+                "The keeper has not copied the GPU descriptors of a running client. A keeper of release 0.1 finds \
+                 clients only in MPS's log, whose lines may differ with this driver.",
+            ),
         });
     verdicts.min_by_key(|verdict| verdict.holds)
 }
@@ -111,6 +117,7 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
     let allocations: Vec<_> = state.allocations_on(&info.uuid).collect();
     let held: u32 = allocations.iter().map(|allocation| allocation.gib.unwrap_or(info.shareable_gib())).sum();
     let usage = allocations.iter().filter(|allocation| allocation.gib.is_some()).filter_map(|h| gpu.usage.get(&h.id()));
+    let external_gib = info.gib_lost_to(gpu.external_mib);
     Gpu {
         index: info.index,
         uuid: info.uuid.clone(),
@@ -119,7 +126,16 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
         multiprocessors: info.chip.sm_count,
         memory_mib: info.memory_mib,
         shareable_gib: info.shareable_gib(),
-        free_gib: info.shareable_gib().saturating_sub(held),
+        free_gib: info.shareable_gib().saturating_sub(held + external_gib),
+        external_mib: gpu.external_mib,
+        external_gib,
+        recent_faults: gpu.recent_faults,
+        last_fault_time: gpu
+            .last_fault
+            .and_then(|at| Timestamp::from_second(Timestamp::try_from(at).ok()?.as_second()).ok())
+            .map(Time),
+        faults_repeat: gpu.quarantine.is_searching,
+        quarantined_templates: gpu.quarantine.templates.iter().cloned().collect(),
         health: gpu.health,
         message: gpu.message.clone(),
         mode: allocations.first().map_or(Mode::Free, |allocation| allocation.mode()),
@@ -169,6 +185,13 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
             (_, 0) if allocation.gib.is_some() => Attachment::Attached,
             _ => Attachment::Outside,
         },
+        quarantine: match (
+            gpu.quarantine.causes.contains(&allocation.id()),
+            gpu.quarantine.apart.contains(&allocation.id()),
+        ) {
+            (true, _) => Some(Quarantine::Quarantined),
+            (false, is_apart) => is_apart.then_some(Quarantine::Suspect),
+        },
     }
 }
 
@@ -177,7 +200,7 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
 pub fn without_usage(mut status: GpuNodeStatus) -> GpuNodeStatus {
     for gpu in &mut status.gpus {
         let taken: u32 = gpu.tenants.iter().map(|tenant| tenant.processes.max(1)).sum();
-        gpu.contexts = 0;
+        (gpu.contexts, gpu.external_mib) = (0, 0);
         for tenant in &mut gpu.tenants {
             (tenant.used_mib, tenant.peak_mib, tenant.mps) = Default::default();
             tenant.processes *= u32::from(taken >= NEARLY_ALL_CONTEXTS);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use gpushare_api::{
     compute_limit::NO_LIMIT,
-    names::{COMPUTE_LIMIT_ANNOTATION, COMPUTE_LIMIT_ENV, MEMORY_RESOURCE, WHOLE_RESOURCE},
+    names::{COMPUTE_LIMIT_ANNOTATION, COMPUTE_LIMIT_ENV, MEMORY_RESOURCE, QUARANTINED_ANNOTATION, WHOLE_RESOURCE},
     pod,
     record::Record,
     share::ComputePriority,
@@ -124,6 +124,7 @@ fn by_gpu(resource: &str, ids: &[String], whole_resource: &str) -> Vec<Container
     let held = |(gpu, units): (&str, u32)| ContainerAllocation {
         gpu: gpu.into(),
         gib: is_share.then_some(units),
+        pipe_dir: device_ids::pipe_dir(ids),
         former_resource: (!is_share && resource != whole_resource).then(|| resource.into()),
         ..ContainerAllocation::default()
     };
@@ -145,6 +146,13 @@ fn with_pod(held: ContainerAllocation, pod: &Pod, container: &Container) -> Cont
         memory_per_process: spec.and_then(|spec| Some(spec.memory_per_process.as_ref()?.to_string())),
         low_priority: spec.is_some_and(|spec| spec.compute_priority == Some(ComputePriority::Low)),
         share: share.map(|share| share.name),
+        template: Some(pod::template(pod)),
+        quarantined: pod.annotations().contains_key(QUARANTINED_ANNOTATION),
+        restarts: container
+            .restart_policy
+            .as_ref()
+            .or(pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_ref()))
+            .is_none_or(|policy| policy == "Always"),
         ..held
     }
 }
@@ -244,6 +252,8 @@ mod tests {
             share: Some("s".into()),
             compute_limit: LimitSource::Container(Some(25)),
             memory_per_process: Some("1Gi".into()),
+            template: Some("u1".into()),
+            restarts: true,
             ..crate::fixtures::allocation("a", Some(2))
         };
         assert_eq!(joined(&pod(2, "Running")), [expected]);

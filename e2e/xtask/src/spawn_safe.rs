@@ -1,4 +1,4 @@
-//! The folder that the plugin mounts into pods: the preload library, and the Python package with its bytecode.
+//! The folder that the plugin mounts into pods: the preload library, the CUDA hook and the compiled Python package.
 //!
 //! Pods cannot write there, and without bytecode each start of Python would spend up to 6 ms compiling the package.
 
@@ -16,10 +16,11 @@ pub const PACKAGE: &str = "spawn-safe/python";
 /// The name of the library as a target of Cargo, and of its file.
 pub const PRELOAD_TARGET: &str = "gpushare_preload";
 pub const PRELOAD: &str = "libgpushare_preload.so";
+const CUDA_HOOK: &str = "libgpushare_cuda_hook.so";
 
 /// Writes the folder `into`. Unless it is for a `release`, its bytecode is for the machine's own Python alone.
 pub fn lay_out(workspace: &Workspace, programs: &Path, release: bool, into: &Path) -> Result<()> {
-    copy(programs.join(PRELOAD), into.join(PRELOAD))?;
+    [PRELOAD, CUDA_HOOK].iter().try_for_each(|library| copy(programs.join(library), into.join(library)))?;
     package(workspace, release, &into.join("python"))
 }
 

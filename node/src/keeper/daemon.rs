@@ -1,9 +1,10 @@
-//! Runs one GPU's MPS daemon, restarts it whenever it exits, and links its socket into the folder that clients mount.
+//! Runs one MPS daemon, restarts it whenever it exits, and links its socket into the folder that clients mount.
 
 use std::{
     fs,
     io::{self, BufRead, BufReader, PipeReader},
     os::unix::process::CommandExt,
+    path::PathBuf,
     process::{Child, Stdio},
     sync::{Arc, Mutex},
     thread,
@@ -23,7 +24,8 @@ use super::{
 };
 use crate::{
     driver::{DriverSearch, MPS_CONTROL},
-    state_dir::{StateDir, remove_if_present},
+    process::PidFd,
+    state_dir::{CONTROL_SOCKET, DaemonId, SHARED_DAEMON, StateDir, remove_if_present},
 };
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,6 +33,7 @@ const MIN_RESTART_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Daemon {
     gpu: String,
+    id: DaemonId,
     state_dir: StateDir,
     holder: Arc<DescriptorHolder>,
     state: Mutex<DaemonState>,
@@ -42,21 +45,48 @@ struct DaemonState {
     group: Option<Pid>,
     stopped: bool,
     status: DaemonStatus,
+    /// The processes that the running daemon has logged as clients.
+    connected: Vec<PidFd>,
 }
 
 impl Daemon {
-    pub fn start(gpu: String, state_dir: StateDir, search: DriverSearch) -> Arc<Self> {
-        let daemon = Arc::new(Self { gpu, state_dir, holder: DescriptorHolder::start(), state: Mutex::default() });
+    pub fn start(
+        gpu: String,
+        id: DaemonId,
+        state_dir: StateDir,
+        search: DriverSearch,
+        holder: Arc<DescriptorHolder>,
+    ) -> Arc<Self> {
+        let daemon = Arc::new(Self { gpu, id, state_dir, holder, state: Mutex::default() });
         let supervised = daemon.clone();
         thread::spawn(move || supervised.supervise(&search));
         daemon
     }
 
-    /// Also sets how long a dead client's descriptors are held from now on. The `stopped` clients get a shorter hold.
-    pub fn status(&self, hold: Duration, stopped: &[u32]) -> DaemonStatus {
-        let mut status = lock(&self.state).status.clone();
-        self.holder.update(hold, stopped, &mut status);
-        status
+    pub fn status(&self) -> DaemonStatus {
+        let mut state = lock(&self.state);
+        state.connected.retain(|process| !process.has_exited());
+        DaemonStatus { connected: state.connected.iter().map(PidFd::pid).collect(), ..state.status.clone() }
+    }
+
+    /// No one can reach a daemon whose sockets have been deleted, so it is replaced.
+    pub fn restart_if_unreachable(&self) {
+        let is_unreachable = {
+            let state = lock(&self.state);
+            state.status.up && !(self.dir().join(CONTROL_SOCKET).exists() && self.client_socket().exists())
+        };
+        if is_unreachable {
+            warn!(gpu = self.gpu, "the MPS daemon's sockets were deleted");
+            self.kill_group();
+        }
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.state_dir.daemon_dir(&self.gpu, self.id)
+    }
+
+    fn client_socket(&self) -> PathBuf {
+        self.state_dir.client_socket(&self.gpu, self.id)
     }
 
     pub fn stop(&self) {
@@ -68,10 +98,17 @@ impl Daemon {
         while !lock(&self.state).stopped {
             let began = Instant::now();
             let failure = self.run_once(search).unwrap_or_else(|error| format!("{error:#}"));
+            if lock(&self.state).stopped {
+                break;
+            }
             if lock(&self.state).status.failure.replace(failure.clone()).as_ref() != Some(&failure) {
                 warn!(gpu = self.gpu, "{failure}");
             }
             thread::sleep(MIN_RESTART_INTERVAL.saturating_sub(began.elapsed()));
+        }
+        // An extra daemon's number is not used again, so its folder would stay for ever.
+        if self.id != SHARED_DAEMON {
+            let _ = fs::remove_dir_all(self.dir());
         }
     }
 
@@ -80,7 +117,7 @@ impl Daemon {
         let mut child = self.spawn(search).context("starting the MPS daemon")?;
         let pid = Pid::from_child(&child);
         lock(&self.state).group = Some(pid);
-        let served = self.serve(pid);
+        let served = if lock(&self.state).stopped { Ok(()) } else { self.serve(pid) };
         // The server would live on as an orphan. The daemon is not reaped yet, so the group's ID is still ours.
         self.kill_group();
         let status = child.wait()?;
@@ -99,7 +136,7 @@ impl Daemon {
             driver.copy_device_nodes()?;
             driver
         };
-        let dir = self.state_dir.daemon_dir(&self.gpu);
+        let dir = self.dir();
         if dir.exists() {
             fs::remove_dir_all(&dir)?;
         }
@@ -127,9 +164,9 @@ impl Daemon {
     /// Links the socket for clients once the daemon listens, and waits for the daemon to exit.
     fn serve(&self, pid: Pid) -> anyhow::Result<()> {
         let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        let dir = self.state_dir.daemon_dir(&self.gpu);
+        let dir = self.dir();
         let deadline = Instant::now() + START_TIMEOUT;
-        while !dir.join("control").exists() {
+        while !dir.join(CONTROL_SOCKET).exists() {
             anyhow::ensure!(
                 waitid(WaitId::Pid(pid), exited | WaitIdOptions::NOHANG)?.is_none(),
                 "see the keeper's log"
@@ -137,9 +174,9 @@ impl Daemon {
             anyhow::ensure!(Instant::now() < deadline, "no control socket after {START_TIMEOUT:?}");
             thread::sleep(Duration::from_millis(10));
         }
-        fs::hard_link(dir.join("control"), dir.join("offered"))?;
-        fs::rename(dir.join("offered"), self.state_dir.client_dir(&self.gpu).join("control"))?;
-        info!(gpu = self.gpu, "the MPS daemon is up");
+        fs::hard_link(dir.join(CONTROL_SOCKET), dir.join("offered"))?;
+        fs::rename(dir.join("offered"), self.client_socket())?;
+        info!(gpu = self.gpu, daemon = self.id, "the MPS daemon is up");
         {
             let status = &mut lock(&self.state).status;
             (status.up, status.failure) = (true, None);
@@ -151,7 +188,8 @@ impl Daemon {
     pub fn kill_group(&self) {
         let mut state = lock(&self.state);
         state.status.up = false;
-        let unlinked = remove_if_present(&self.state_dir.client_dir(&self.gpu).join("control"));
+        state.connected.clear();
+        let unlinked = remove_if_present(&self.client_socket());
         let killed = state.group.take().map_or(Ok(()), |group| kill_process_group(group, Signal::KILL));
         if let Err(error) = unlinked.and(killed.map_err(io::Error::from)) {
             warn!(gpu = self.gpu, "stopping the MPS daemon: {error}");
@@ -164,6 +202,7 @@ impl Daemon {
             match mps_log::parse(&line) {
                 LogLine::Client(pid) => {
                     self.holder.watch(pid);
+                    self.record_client(pid);
                     continue;
                 }
                 LogLine::Noise => continue,
@@ -171,8 +210,14 @@ impl Daemon {
                 LogLine::ServerExited => self.record_incident(SERVER_EXITED),
                 LogLine::Notable => {}
             }
-            info!(gpu = self.gpu, mps = ?line);
+            info!(gpu = self.gpu, daemon = self.id, mps = ?line);
         }
+    }
+
+    fn record_client(&self, pid: u32) {
+        let connected = &mut lock(&self.state).connected;
+        connected.retain(|process| process.pid() != pid && !process.has_exited());
+        connected.extend(PidFd::open(pid));
     }
 
     fn record_incident(&self, what: &str) {

@@ -1,8 +1,8 @@
-//! The keeper: a process that runs one MPS daemon for each GPU that it is asked about.
+//! The keeper: a process that runs the MPS daemons of each GPU that it is asked about.
 //!
-//! Monitors send requests through [`client`], in the [`protocol`]. For each GPU, `daemon` starts and restarts the MPS
-//! daemon, `mps_log` finds new clients and faults in its output, and `descriptors` protects the other clients when one
-//! is killed.
+//! Monitors send requests through [`client`], in the [`protocol`]. `gpu` keeps a GPU's set of daemons, `daemon`
+//! starts and restarts each, `mps_log` finds new clients and faults in its output, and `descriptors` protects the other
+//! clients when one is killed.
 //!
 //! If the keeper exits, every MPS client on the node breaks. So it does as little as it can: it has no Kubernetes
 //! client, does not load NVML, and has no settings for which a chart upgrade would have to restart it.
@@ -10,6 +10,7 @@
 pub mod client;
 mod daemon;
 mod descriptors;
+mod gpu;
 mod mps_log;
 pub mod protocol;
 mod sync;
@@ -19,58 +20,68 @@ use std::{
     collections::BTreeMap,
     io::{BufRead, BufReader, Read},
     os::unix::net::UnixStream,
-    sync::{Arc, Mutex},
-    thread,
     time::Duration,
 };
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
 use tracing::{info, warn};
 
-use self::{daemon::Daemon, protocol::DaemonRequest, sync::lock};
+use self::{gpu::GpuDaemons, protocol::DaemonRequest};
 use crate::{
     driver::DriverSearch,
     state_dir::{self, StateDir},
 };
 
-const MAX_REQUEST_BYTES: u64 = 4096;
+const MAX_REQUEST_BYTES: u64 = 64 * 1024;
+/// How often the keeper looks whether its files are still there.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-type Daemons = Mutex<BTreeMap<String, Arc<Daemon>>>;
+type Gpus = BTreeMap<String, GpuDaemons>;
 
 pub fn run(state_dir: StateDir, search: DriverSearch) -> anyhow::Result<()> {
-    let _lock = state_dir.lock("keeper").context("taking the node's keeper lock")?;
+    let claim = |state_dir: &StateDir| -> anyhow::Result<_> {
+        let lock = state_dir.lock("keeper").context("taking the node's keeper lock")?;
+        Ok((lock, state_dir::listen(&state_dir.keeper_socket(), 0o600).context("listening for the plugin")?))
+    };
+    let (mut node_lock, mut listener) = claim(&state_dir)?;
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).context("raising the descriptor limit")?;
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
-    let listener = state_dir::listen(&state_dir.keeper_socket(), 0o600).context("listening for the plugin")?;
     info!("waiting for the plugin to name the GPUs");
 
-    let daemons = Arc::new(Daemons::default());
-    thread::spawn({
-        let daemons = daemons.clone();
-        move || {
-            for stream in listener.incoming().flatten() {
-                if let Err(error) = handle_request(&stream, &daemons, &state_dir, &search) {
-                    warn!("answering the plugin: {error:#}");
-                }
+    let mut gpus = Gpus::default();
+    let interval = Timespec::try_from(CHECK_INTERVAL)?;
+    while signals.pending().next().is_none() {
+        if poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&interval)).is_ok_and(|ready| ready > 0) {
+            let handled = listener.accept().map_err(anyhow::Error::from);
+            if let Err(error) = handled.and_then(|(stream, _)| handle_request(&stream, &mut gpus, &state_dir, &search))
+            {
+                warn!("answering the plugin: {error:#}");
             }
         }
-    });
-
-    signals.forever().next();
+        if !state_dir.keeper_socket().exists() {
+            warn!("the keeper's socket was deleted");
+            drop(node_lock);
+            (node_lock, listener) = claim(&state_dir)?;
+        }
+        gpus.values().flat_map(GpuDaemons::all).for_each(|daemon| daemon.restart_if_unreachable());
+    }
     info!("stopping every MPS daemon");
-    lock(&daemons).values().for_each(|daemon| daemon.stop());
+    gpus.values().flat_map(GpuDaemons::all).for_each(|daemon| daemon.stop());
     Ok(())
 }
 
 fn handle_request(
     stream: &UnixStream,
-    daemons: &Daemons,
+    gpus: &mut Gpus,
     state_dir: &StateDir,
     search: &DriverSearch,
 ) -> anyhow::Result<()> {
@@ -81,13 +92,7 @@ fn handle_request(
     let is_uuid = !request.gpu.is_empty() && request.gpu.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
     anyhow::ensure!(is_uuid, "{:?} is not a GPU's UUID", request.gpu);
 
-    let daemon = lock(daemons)
-        .entry(request.gpu.clone())
-        .or_insert_with(|| Daemon::start(request.gpu, state_dir.clone(), search.clone()))
-        .clone();
-    if request.restart {
-        daemon.kill_group();
-    }
-    let status = daemon.status(Duration::from_secs(request.hold_seconds), &request.stopped);
+    let start = || GpuDaemons::start(request.gpu.clone(), state_dir.clone(), search.clone());
+    let status = gpus.entry(request.gpu.clone()).or_insert_with(start).handle(&request);
     Ok(std::io::Write::write_all(&mut &*stream, &serde_json::to_vec(&status)?)?)
 }

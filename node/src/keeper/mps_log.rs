@@ -22,10 +22,12 @@ pub fn parse(line: &str) -> LogLine {
     let Some((_, message)) = line.strip_prefix('[').and_then(|line| line.split_once("] ")) else {
         return LogLine::Notable;
     };
-    let words: Vec<_> = message.split_whitespace().take(7).collect();
+    let words: Vec<_> = message.split_whitespace().take(9).collect();
     match words[..] {
         ["NEW", "CLIENT", pid, ..] => pid.parse().map_or(LogLine::Notable, LogLine::Client),
-        ["Server", "is", "handling", "a", "fatal", "GPU", ..] => LogLine::FatalError,
+        // Up to driver 580, and from 590 on.
+        ["Server", "is", "handling", "a", "fatal", "GPU", ..]
+        | ["Server", "has", "begun", "teardown", "sequence", "to", "handle", "a", "fatal", ..] => LogLine::FatalError,
         ["Server", _, "exited", ..] => LogLine::ServerExited,
         _ if NOTABLE.iter().any(|word| message.contains(word)) => LogLine::Notable,
         _ => LogLine::Noise,
@@ -51,6 +53,11 @@ mod tests {
         assert_eq!(logged("Failed to accept client {PID: 713, Context ID: 0} with status 807"), LogLine::Notable);
         assert_eq!(logged("Cmd:get_server_list"), LogLine::Noise);
         assert_eq!(parse("An instance of this daemon is already running"), LogLine::Notable);
+    }
+
+    #[test]
+    fn the_fault_line_of_drivers_590_and_595() {
+        assert_eq!(logged("Server has begun teardown sequence to handle a fatal GPU error."), LogLine::FatalError);
     }
 
     proptest! {

@@ -3,14 +3,18 @@
 //! A keeper keeps running through many upgrades of the plugin. So fields may be added, with defaults, but never
 //! changed.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
-/// Texts of [`DaemonStatus::incident`]. They are shown to users, and never compared.
+use crate::state_dir::DaemonId;
+
+/// Texts of [`DaemonStatus::incident`], which are shown to users. Quarantine looks for the first, so it cannot change.
 pub const FATAL_GPU_ERROR: &str = "a process caused a fatal GPU error";
 pub const SERVER_EXITED: &str = "the MPS server exited";
 pub const DAEMON_EXITED: &str = "the MPS daemon exited";
 
-/// Starts an MPS daemon for a GPU unless it has one, and asks for its status.
+/// Starts the shared MPS daemon for a GPU unless it has one, and asks for its status.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DaemonRequest {
@@ -24,6 +28,15 @@ pub struct DaemonRequest {
     /// Clients whose work MPS has stopped, so that their descriptors need be held only briefly.
     #[serde(default)]
     pub stopped: Vec<u32>,
+    /// Processes whose descriptors to hold, whether or not a daemon has logged them.
+    #[serde(default)]
+    pub clients: Vec<u32>,
+    /// The extra daemons to run: any others are stopped. `None` leaves them as they are.
+    #[serde(default)]
+    pub extra_daemons: Option<BTreeSet<DaemonId>>,
+    /// As `restart`, for extra daemons.
+    #[serde(default)]
+    pub restart_extra: Vec<DaemonId>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -43,6 +56,11 @@ pub struct DaemonStatus {
     pub held: Vec<u32>,
     /// The dead clients whose descriptors are still held. Their PIDs may be in use again.
     pub draining: Vec<u32>,
+    /// The living processes that this daemon has logged as clients, with or without a context.
+    pub connected: Vec<u32>,
+    /// The GPU's extra daemons. `None`: the keeper is of release 0.1, which cannot run any. The fields about
+    /// descriptors cover their clients too, and are set only in the outer status.
+    pub extra_daemons: Option<BTreeMap<DaemonId, DaemonStatus>>,
 }
 
 #[cfg(test)]
@@ -53,7 +71,13 @@ mod tests {
 
     #[test]
     fn the_messages_of_release_0_1_keep_their_meaning() {
-        let request = DaemonRequest { gpu: "GPU-0".into(), hold_seconds: 5, restart: true, stopped: vec![7] };
+        let request = DaemonRequest {
+            gpu: "GPU-0".into(),
+            hold_seconds: 5,
+            restart: true,
+            stopped: vec![7],
+            ..Default::default()
+        };
         let sent = serde_json::to_value(request).unwrap();
         let old_request = json!({"gpu": "GPU-0", "holdSeconds": 5, "restart": true, "stopped": [7]});
         let old_status = json!({

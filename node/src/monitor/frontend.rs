@@ -1,6 +1,9 @@
 //! What a monitor reads from its front end, and the status and events that it sends back.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::SystemTime,
+};
 
 use gpushare_api::gpu::{Health, MpsState};
 
@@ -41,7 +44,25 @@ pub struct GpuStatus {
     pub utilization_percent: Option<u32>,
     /// Counts the faults that broke a container, and the hardware failures.
     pub faults: u64,
+    /// The number of those in the last hour.
+    pub recent_faults: u32,
+    pub last_fault: Option<SystemTime>,
+    /// The memory that belongs to no allocation, rounded down.
+    pub external_mib: u64,
+    pub quarantine: QuarantineStatus,
     pub usage: BTreeMap<AllocationId, ContainerUsage>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QuarantineStatus {
+    /// Faults have repeated, and their cause is not known yet.
+    pub is_searching: bool,
+    /// The containers that are on an extra MPS daemon.
+    pub apart: BTreeSet<AllocationId>,
+    /// The containers of a workload that was shown to fault the GPU, or that replaces such a one.
+    pub causes: BTreeSet<AllocationId>,
+    /// The templates of the workloads that were shown to fault the GPU.
+    pub templates: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -66,6 +87,8 @@ pub enum KillProtection {
     TurnedOff,
     NoKeeper(String),
     CannotCopyDescriptors(String),
+    /// A client has had a context for some seconds, and the keeper does not hold its descriptors.
+    ClientNotHeld,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,6 +99,25 @@ pub enum GpuEvent {
     ProcessesKilled { container: AllocationId, used_mib: u64, limit_mib: u64, killed: u64, processes: usize },
     /// Memory left behind by dead processes kept a container over its share, so all of it was killed.
     ContainerKilled { container: AllocationId, used_mib: u64, limit_mib: u64 },
+    /// A container kept going over its share, so all of it was killed.
+    ContainerStopped { container: AllocationId, used_mib: u64, limit_mib: u64 },
+    /// These containers could not all have filled their shares: a neighbour was over its own, or `external_mib` belong
+    /// to no allocation.
+    MemoryTaken { victims: Vec<AllocationId>, external_mib: Option<u64> },
+    /// A container had this many contexts, and its newest processes were killed to keep one for each other container.
+    TooManyContexts { container: AllocationId, contexts: usize },
+    /// A process has a `libcuda` that is newer than the driver. It runs outside MPS, or it hung MPS and was `killed`.
+    NewerLibcuda { container: AllocationId, version: String, killed: bool },
+    /// The folders that a container has mounted were deleted on the machine, so it was killed.
+    MountsDeleted { container: AllocationId },
+    /// As `Fault`, on an extra daemon.
+    FaultApart { cause: String, affected: Vec<AllocationId> },
+    /// The GPU has faulted again beside these containers. `separated`: they restart on extra daemons.
+    FaultsRepeated { suspects: Vec<AllocationId>, separated: bool },
+    /// These containers' workload was shown to fault the GPU, or is a replacement of such a one. It stays apart.
+    Quarantined { containers: Vec<AllocationId>, is_replacement: bool },
+    /// The container's workload is no longer a suspect, and was killed to restart on the shared daemon.
+    Rejoining { container: AllocationId },
     /// MPS broke these containers' CUDA processes, and the containers are being killed.
     Fault { cause: String, affected: Vec<AllocationId> },
     /// The GPU is out of service because of its hardware or its set-up.

@@ -14,6 +14,8 @@ const XID_BACKOFF_RESET: Duration = Duration::from_secs(3600);
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(500);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(15);
 const RESTART_AFTER: Duration = Duration::from_secs(60);
+/// A hung daemon's clients go on working, and a restart breaks them. But no new process can start until then.
+const RESTART_WITH_CLIENTS_AFTER: Duration = Duration::from_secs(120);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
@@ -74,8 +76,17 @@ impl HealthTracker {
 
     /// True once for each minute in which MPS has not recovered by itself: its daemon or server may be hung.
     pub fn take_restart(&mut self, now: Instant) -> bool {
+        self.take_restart_after(RESTART_AFTER, now)
+    }
+
+    /// As [`Self::take_restart`], for a daemon that has clients and does not answer.
+    pub fn take_restart_despite_clients(&mut self, now: Instant) -> bool {
+        self.take_restart_after(RESTART_WITH_CLIENTS_AFTER, now)
+    }
+
+    fn take_restart_after(&mut self, delay: Duration, now: Instant) -> bool {
         let is_down = matches!(self.health, Health::Faulted | Health::Failed);
-        is_down && self.faulted_since.take_if(|since| now - *since >= RESTART_AFTER).is_some()
+        is_down && self.faulted_since.take_if(|since| now - *since >= delay).is_some()
     }
 
     /// No check may run on a GPU that is held whole, so it is assumed healthy when a check would be due.

@@ -1,6 +1,6 @@
 //! Kills processes and containers, and remembers each killed process until it has exited.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::time::timeout;
@@ -43,14 +43,22 @@ impl Killer {
         }
     }
 
-    /// Kills every process of the container, with or without CUDA. Returns whether any was not dying already.
-    pub fn kill_container(&mut self, container: &Owner) -> bool {
+    /// Kills every process of the containers, with or without CUDA. Returns whether any was not dying already.
+    pub fn kill_containers(&mut self, containers: &BTreeSet<Owner>) -> bool {
         let before = self.dying.len();
-        let pids = self.processes.pids().inspect_err(|error| warn!("listing a container's processes: {error}"));
-        let all = pids.into_iter().flatten().filter_map(|pid| self.processes.open(pid).ok());
-        let members: Vec<_> = all.filter(|process| process.owner().as_ref() == Some(container)).collect();
-        members.into_iter().for_each(|process| self.kill(process));
+        if !containers.is_empty() {
+            for process in self.find(|process| process.owner().is_some_and(|owner| containers.contains(&owner))) {
+                self.kill(process);
+            }
+        }
         self.dying.len() > before
+    }
+
+    /// Reads all of the machine's processes.
+    pub fn find(&self, wanted: impl Fn(&dyn Process) -> bool) -> Vec<Box<dyn Process>> {
+        let pids = self.processes.pids().inspect_err(|error| warn!("listing the processes: {error}"));
+        let all = pids.into_iter().flatten().filter_map(|pid| self.processes.open(pid).ok());
+        all.filter(|process| wanted(&**process)).collect()
     }
 
     /// Kills an MPS client without breaking the server's other clients, by having MPS stop its work first.

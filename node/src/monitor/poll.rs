@@ -1,82 +1,110 @@
 //! One poll of one GPU: gathers what NVML, the keeper and MPS report, calls the modules that decide, and acts.
 
-use std::{collections::BTreeSet, mem};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
-use gpushare_api::gpu::{Health, Mode, MpsState};
+use gpushare_api::gpu::{Health, Mode, MpsState, NEARLY_ALL_CONTEXTS};
 use tokio::task::JoinSet;
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{
     backends::Backends,
-    fault::{FaultDetector, KeeperResult, ServerQuery},
-    frontend::{Frontend, GpuEvent, GpuStatus, KillProtection},
+    clients::ClientTracker,
+    contexts,
+    cuda_start::{CudaStart, CudaStarts},
+    daemons::{DaemonDiagnosis, Daemons},
+    external::ExternalMemory,
+    fault::{Diagnosis, KeeperResult},
+    frontend::{Frontend, GpuEvent},
     health::HealthTracker,
     killer::Killer,
-    memory_cap::{KillContext, MemoryCap},
+    memory_cap::MemoryCap,
     orphans::OrphanTracker,
+    outsiders::{self, Outsiders},
+    protection::ProtectionTracker,
     recovery,
+    reporter::Reporter,
+    safe_kill::KillContext,
     sampler::Sampler,
+    separation::Separation,
+    snapshot::Snapshot,
     start_gate::StartConditions,
     usage::{self, Container, OwnedProcess},
 };
 use crate::{
     gpu::GpuInfo,
     keeper::protocol::{DaemonRequest, DaemonStatus},
-    mps::{NEARLY_ALL_CONTEXTS, NoDaemon},
     nvml::GpuSample,
+    state_dir::{DaemonId, SHARED_DAEMON},
 };
+
+type Diagnoses = BTreeMap<DaemonId, DaemonDiagnosis>;
 
 pub struct Monitor {
     backends: Backends,
-    frontend: Box<dyn Frontend>,
     hold_seconds: u64,
-    status: GpuStatus,
+    report: Reporter,
     sampler: Sampler,
     killer: Killer,
     orphans: OrphanTracker,
+    clients: ClientTracker,
+    external: ExternalMemory,
+    protection: ProtectionTracker,
     memory_cap: MemoryCap,
-    faults: FaultDetector,
-    /// The current fault's event has been sent.
-    fault_reported: bool,
+    outsiders: Outsiders,
+    daemons: Daemons,
+    separation: Separation,
+    cuda_starts: CudaStarts,
     health: HealthTracker,
     /// The health check, while one runs. Replacing the set cancels it.
     running_check: JoinSet<anyhow::Result<()>>,
 }
 
 impl Monitor {
-    pub fn new(info: GpuInfo, hold_seconds: u64, backends: Backends, mut frontend: Box<dyn Frontend>) -> Self {
-        let status = GpuStatus { info, ..GpuStatus::default() };
-        frontend.publish(&status);
+    pub fn new(info: GpuInfo, hold_seconds: u64, backends: Backends, frontend: Box<dyn Frontend>) -> Self {
         Self {
+            report: Reporter::new(info, frontend),
             sampler: Sampler::new(backends.nvml.clone()),
             killer: Killer::new(backends.processes.clone()),
             orphans: OrphanTracker::default(),
+            clients: ClientTracker::default(),
+            external: ExternalMemory::default(),
+            protection: ProtectionTracker::default(),
             memory_cap: MemoryCap::default(),
-            faults: FaultDetector::default(),
-            fault_reported: false,
+            outsiders: Outsiders::default(),
+            daemons: Daemons::default(),
+            separation: Separation::load(&backends),
+            cuda_starts: CudaStarts::default(),
             health: HealthTracker::new(backends.now()),
             running_check: JoinSet::new(),
             backends,
-            frontend,
             hold_seconds,
-            status,
         }
     }
 
-    pub fn is_recovering(&self) -> bool {
-        matches!(self.health.health, Health::Starting | Health::Faulted)
+    /// Whether containers or processes are likely to be waiting for the next poll.
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.health.health, Health::Starting | Health::Faulted) || !self.cuda_starts.is_empty()
     }
 
     pub fn on_xid(&mut self, xid: u64) {
-        warn!(gpu = self.status.info.uuid, xid, "the driver reported an error");
+        warn!(gpu = self.report.status.info.uuid, xid, "the driver reported an error");
         self.health.on_xid(xid, self.backends.now());
+    }
+
+    /// A later poll answers it.
+    pub fn on_cuda_start(&mut self, start: CudaStart) {
+        self.cuda_starts.push(start);
     }
 
     /// `starting` has the mode of each container that waits to start. Returns `None` if NVML gave no usable sample.
     pub async fn poll(&mut self, starting: &[Mode]) -> Option<StartConditions> {
         let mut conditions = self.sample_and_act(starting).await?;
-        self.publish();
+        self.report.publish(&self.health, self.backends.now());
+        if self.health.health == Health::Failed {
+            self.separation.end_search();
+            self.cuda_starts.clear();
+        }
         if self.health.health != Health::Healthy {
             conditions.unhealthy = self.health.message.clone().or(Some("it has not been checked yet".into()));
         }
@@ -84,12 +112,12 @@ impl Monitor {
     }
 
     async fn sample_and_act(&mut self, starting: &[Mode]) -> Option<StartConditions> {
-        let allocations = self.frontend.allocations();
-        if allocations.is_empty() && self.frontend.is_managed_elsewhere() {
-            self.status.first_check_done = true;
+        let allocations = self.report.frontend.allocations();
+        if allocations.is_empty() && self.report.frontend.is_managed_elsewhere() {
+            self.report.status.first_check_done = true;
             return Some(StartConditions::default());
         }
-        let sample = match self.sampler.sample(&mut self.status.info).await {
+        let sample = match self.sampler.sample(&mut self.report.status.info).await {
             Ok(sample) => sample?,
             Err(why) => {
                 self.health.on_unusable(why, self.backends.now());
@@ -98,46 +126,74 @@ impl Monitor {
             }
         };
         let keeper = self.query_keeper(&sample).await;
-        let daemon = keeper.clone().unwrap_or_default();
+        let (daemon, now) = (keeper.clone().unwrap_or_default(), self.backends.now());
         let living = self.living_processes(&sample, &daemon.draining);
         let draining = keeper.as_ref().ok().map(|status| &status.draining[..]);
-        let orphans = self.orphans.update(&sample.processes, &living, draining, self.backends.now());
+        let orphans = self.orphans.update(&sample.processes, &living, draining, now);
         let containers = usage::by_container(&allocations, &living, &orphans);
+        let releasing = self.releasing(&sample, &living, &daemon);
+        let seen = Snapshot {
+            now,
+            sample: &sample,
+            keeper: &keeper,
+            daemon: &daemon,
+            containers: &containers,
+            releasing: &releasing,
+        };
 
-        (self.status.used_mib, self.status.utilization_percent) = (sample.used_mib, sample.utilization_percent);
-        self.status.usage = usage::summarize(&containers, &self.status.usage);
-        self.status.kill_protection = Some(kill_protection(&keeper, self.hold_seconds));
-        self.enforce_memory_cap(&containers, &daemon).await;
-
+        self.measure(&seen).await;
+        self.enforce_limits(&seen).await;
         let whole_is_starting = starting.contains(&Mode::Whole);
         if whole_is_starting || allocations.iter().any(|allocation| allocation.mode() == Mode::Whole) {
             self.yield_whole_gpu(whole_is_starting).await;
         } else {
-            self.health.on_not_held_whole(self.backends.now());
-            if self.status.info.whole_only || self.handle_faults(&containers, &keeper, !starting.is_empty()).await {
+            self.health.on_not_held_whole(now);
+            if self.report.status.info.whole_only || self.run_mps(&seen, !starting.is_empty()).await {
                 self.advance_health_check(&containers);
             } else {
                 // The check is an MPS client too, and would keep the server in FAULT.
                 self.running_check = JoinSet::new();
             }
         }
-        Some(StartConditions {
-            unhealthy: None,
-            releasing: if starting.is_empty() { BTreeSet::new() } else { self.releasing(&sample, &living, &daemon) },
-            all_shares_fit: usage::all_shares_fit(&containers, sample.free_mib),
-        })
+        let all_shares_fit = usage::all_shares_fit(&containers, sample.free_mib);
+        // The processes that this poll has killed count too.
+        Some(StartConditions { unhealthy: None, releasing: self.releasing(&sample, &living, &daemon), all_shares_fit })
     }
 
     fn keeper_request(&self) -> DaemonRequest {
-        DaemonRequest { gpu: self.status.info.uuid.clone(), hold_seconds: self.hold_seconds, ..Default::default() }
+        let gpu = self.report.status.info.uuid.clone();
+        DaemonRequest { gpu, hold_seconds: self.hold_seconds, ..Default::default() }
     }
 
-    /// Also has the keeper restart MPS if that seems hung, unless it has clients, which may still be working.
+    /// Also has the keeper restart a daemon that seems hung. That breaks its clients, so it is put off if it has any.
     async fn query_keeper(&mut self, sample: &GpuSample) -> KeeperResult {
-        let has_clients = sample.processes.iter().any(|process| process.through_mps);
-        let restart = !has_clients && self.health.take_restart(self.backends.now());
-        let status = self.backends.keeper.send(&DaemonRequest { restart, ..self.keeper_request() }).await;
-        status.map_err(|error| format!("the node's keeper pod is not running ({error:#})"))
+        let now = self.backends.now();
+        let is_shared = |pid| self.daemons.clients().get(&pid).is_none_or(|daemon| *daemon == SHARED_DAEMON);
+        let restart = if sample.processes.iter().any(|process| process.through_mps && is_shared(process.pid)) {
+            self.daemons.shared_is_silent() && self.health.take_restart_despite_clients(now)
+        } else {
+            self.health.take_restart(now)
+        };
+        let request = DaemonRequest {
+            restart,
+            restart_extra: self.daemons.take_hung(now),
+            extra_daemons: self.separation.wanted_daemons(),
+            clients: self.protection.not_held().collect(),
+            ..self.keeper_request()
+        };
+        self.backends
+            .keeper
+            .send(&request)
+            .await
+            .map_err(|error| format!("the node's keeper pod is not running ({error:#})"))
+    }
+
+    /// The keeper finds most clients sooner in MPS's log, whose lines may change with the driver.
+    async fn announce_to_keeper(&self, clients: Vec<u32>) {
+        if !clients.is_empty() {
+            // If this fails, they are announced again for as long as they are not held.
+            let _ = self.backends.keeper.send(&DaemonRequest { clients, ..self.keeper_request() }).await;
+        }
     }
 
     /// The sample's processes that are alive and in a container. NVML lists a `draining` client under its old PID,
@@ -149,71 +205,140 @@ impl Monitor {
         candidates.filter_map(|p| Some(OwnedProcess { process: p.clone(), owner: owner(p.pid)? })).collect()
     }
 
-    async fn enforce_memory_cap(&mut self, containers: &[Container<'_>], daemon: &DaemonStatus) {
-        let context = KillContext {
+    async fn measure(&mut self, seen: &Snapshot<'_>) {
+        let new_clients = self.clients.update(seen, |pid| self.backends.is_alive(pid));
+        self.separation.find_immovable(seen, &new_clients, &self.backends);
+        self.announce_to_keeper(new_clients).await;
+
+        let status = &mut self.report.status;
+        (status.used_mib, status.utilization_percent) = (seen.sample.used_mib, seen.sample.utilization_percent);
+        status.usage = usage::summarize(seen.containers, &status.usage);
+        status.kill_protection = Some(self.protection.update(seen, self.hold_seconds));
+        let event;
+        (status.external_mib, event) = self.external.update(seen, &status.info);
+        self.report.record(event);
+    }
+
+    async fn enforce_limits(&mut self, seen: &Snapshot<'_>) {
+        let driver_version = &self.report.status.info.driver_version;
+        let mut events = self.outsiders.update(seen, driver_version, &*self.backends.processes, &mut self.killer);
+        let mut context = KillContext {
             keeper_request: self.keeper_request(),
-            protected: if self.hold_seconds > 0 { &daemon.held } else { &[] },
+            protected: if self.hold_seconds > 0 { &seen.daemon.held } else { &[] },
+            daemons: self.daemons.clients(),
             backends: &self.backends,
             killer: &mut self.killer,
         };
-        for event in self.memory_cap.enforce(containers, context).await {
-            let kills = match &event {
-                GpuEvent::ProcessesKilled { container, killed, .. } => Some((container, *killed)),
-                GpuEvent::ContainerKilled { container, .. } => Some((container, 1)),
-                _ => None,
-            };
-            if let Some((container, kills)) = kills {
-                self.status.usage.entry(container.clone()).or_default().kills += kills;
+        let overruns = self.memory_cap.enforce(seen, &mut context).await;
+        // A process that was killed for its memory has freed a context, as the next poll will show.
+        if overruns.is_empty() {
+            for (container, victim) in contexts::processes_to_kill(seen, &self.clients) {
+                context.kill_safely(victim).await;
+                events.push(GpuEvent::TooManyContexts {
+                    container: container.id(),
+                    contexts: container.mps_clients().count(),
+                });
             }
-            self.frontend.record(&self.status.info, event);
         }
+        events.dedup();
+        self.report.record(events.into_iter().chain(overruns));
     }
 
     /// A container that has the whole GPU has it to itself: no MPS server and no health check run beside it.
     async fn yield_whole_gpu(&mut self, is_starting: bool) {
-        (self.running_check, self.faults) = (JoinSet::new(), FaultDetector::default());
-        self.status.first_check_done = true;
+        (self.running_check, self.daemons) = (JoinSet::new(), Daemons::default());
+        self.separation.on_held_whole(self.backends.now());
+        self.report.status.quarantine = Default::default();
+        self.cuda_starts.clear();
+        self.report.status.first_check_done = true;
         self.health.on_held_whole(self.backends.now());
-        if is_starting && let Err(error) = self.backends.mps.shutdown_server().await {
-            warn!(gpu = self.status.info.uuid, "stopping the idle MPS server: {error:#}");
+        if is_starting && let Err(error) = (self.backends.mps)(SHARED_DAEMON).shutdown_server().await {
+            warn!(gpu = self.report.status.info.uuid, "stopping the idle MPS server: {error:#}");
         }
     }
 
-    /// Detects a fault and recovers from it. Returns whether the health check may run.
-    async fn handle_faults(&mut self, containers: &[Container<'_>], keeper: &KeeperResult, force_query: bool) -> bool {
-        let healthy = self.health.health == Health::Healthy;
-        let query = if force_query || !healthy || self.faults.needs_query(keeper, self.backends.now()) {
-            match self.backends.mps.server().await {
-                Ok(server) => ServerQuery::Answered(server),
-                Err(error) if error.is::<NoDaemon>() => ServerQuery::NoDaemon,
-                Err(error) => ServerQuery::Failed(format!("{error:#}")),
+    /// Recovers each daemon from its faults, and lets processes start CUDA. Returns whether the health check may run.
+    async fn run_mps(&mut self, seen: &Snapshot<'_>, container_is_starting: bool) -> bool {
+        let force_query = container_is_starting || self.health.health != Health::Healthy;
+        let (assigned, is_exempt) =
+            (|c: &Container| self.separation.pointed(c), |pid| self.outsiders.has_newer_libcuda(pid));
+        let found = self.daemons.diagnose(seen, &self.backends, assigned, is_exempt, force_query).await;
+
+        recovery::kill_broken(
+            found.values().map(|daemon| &daemon.diagnosis),
+            seen.containers,
+            &*self.backends.processes,
+            &mut self.killer,
+        );
+        for (id, daemon) in &found {
+            self.report_fault(seen, *id, daemon);
+            if daemon.is_slow {
+                let driver_version = &self.report.status.info.driver_version;
+                let events = outsiders::kill_hanging(seen, &daemon.connected, driver_version, &mut self.killer);
+                self.report.record(events);
             }
-        } else {
-            ServerQuery::Skipped
-        };
-        let diagnosis = self.faults.diagnose(containers, keeper, query, self.backends.now());
-
-        self.status.mps = diagnosis.mps;
-        recovery::kill_broken(&diagnosis, containers, &*self.backends.processes, &mut self.killer);
-        // MPS's log often names an innocent client, so the event blames no one.
-        let affected: Vec<_> =
-            containers.iter().map(Container::id).filter(|id| diagnosis.affected.contains(id)).collect();
-        if let Some(cause) = diagnosis.cause.clone()
-            && !affected.is_empty()
-            && !mem::replace(&mut self.fault_reported, true)
-        {
-            self.status.faults += 1;
-            self.frontend.record(&self.status.info, GpuEvent::Fault { cause, affected });
         }
+        self.advance_quarantine(seen, &found);
+        self.answer_cuda_starts(seen, &found).await;
+        self.update_health(seen.keeper, &found[&SHARED_DAEMON].diagnosis)
+    }
 
-        let Some(why) = diagnosis.cause.or(diagnosis.unavailable) else {
+    /// MPS's log often names an innocent client, so the event blames no one.
+    fn report_fault(&mut self, seen: &Snapshot, id: DaemonId, daemon: &DaemonDiagnosis) {
+        let Some(cause) = daemon.diagnosis.cause.clone() else { return };
+        let affected: Vec<_> =
+            seen.shares().map(Container::id).filter(|id| daemon.diagnosis.affected.contains(id)).collect();
+        if id == SHARED_DAEMON {
+            self.report.record_fault(cause, affected, seen.now);
+        } else if !affected.is_empty() {
+            self.report.record([GpuEvent::FaultApart { cause, affected }]);
+        }
+    }
+
+    fn advance_quarantine(&mut self, seen: &Snapshot, found: &Diagnoses) {
+        let is_hardware = self.health.health == Health::Failed;
+        let faulted =
+            found.iter().filter(|(_, daemon)| daemon.is_new_fault && !is_hardware).map(|(id, _)| *id).collect();
+        let promised_mib: u64 = seen.shares().filter_map(Container::limit_mib).sum();
+        let spare_servers = self.report.status.info.spare_servers(promised_mib + self.report.status.external_mib);
+        let clients = self.daemons.clients();
+        let mut events = self.separation.update(seen, clients, faulted, spare_servers, &self.backends);
+        if self.health.health == Health::Healthy {
+            events.extend(self.separation.rejoin_next(seen, clients, &self.backends, &mut self.killer));
+        }
+        self.report.status.quarantine = self.separation.status(seen, clients);
+        self.report.record(events);
+    }
+
+    async fn answer_cuda_starts(&mut self, seen: &Snapshot<'_>, found: &Diagnoses) {
+        let daemon_is_ready = |container: &Container| {
+            let assigned = self.separation.assigned(container.allocation);
+            let works =
+                |daemon: &DaemonDiagnosis| daemon.diagnosis.mps == MpsState::Active && daemon.diagnosis.cause.is_none();
+            self.separation.pointed(container) == assigned && found.get(&assigned).is_some_and(works)
+        };
+        let decided = self.cuda_starts.decide(
+            seen,
+            daemon_is_ready,
+            &mut self.clients,
+            &*self.backends.processes,
+            &mut self.killer,
+        );
+        self.announce_to_keeper(decided.started.iter().map(|start| start.pid).collect()).await;
+        self.report.record(decided.events);
+    }
+
+    /// Only the shared daemon decides the GPU's health. Returns whether the health check may run.
+    fn update_health(&mut self, keeper: &KeeperResult, shared: &Diagnosis) -> bool {
+        self.report.status.mps = shared.mps;
+        let Some(why) = shared.cause.clone().or_else(|| shared.unavailable.clone()) else {
             // While a client may have lost its server, a passed check would make its container look ready.
-            return healthy || !self.faults.has_suspects();
+            return self.health.health == Health::Healthy || !self.daemons.has_suspects();
         };
         let is_first_start =
             self.health.health == Health::Starting && keeper.as_ref().is_ok_and(|s| s.failure.is_none());
         if !is_first_start {
-            self.status.broken |= diagnosis.broken;
+            self.report.status.broken |= shared.broken;
             self.health.on_mps_fault(why, self.backends.now());
         }
         false
@@ -235,53 +360,19 @@ impl Monitor {
             return;
         };
         self.health.on_check(result, now);
-        self.status.first_check_done = true;
+        self.report.status.first_check_done = true;
     }
 
-    /// The processes whose memory will soon be free: those that we killed, dead ones whose descriptors the keeper
-    /// holds, and those of workloads that were deleted by force.
+    /// See [`Snapshot::releasing`].
     fn releasing(&self, sample: &GpuSample, living: &[OwnedProcess], daemon: &DaemonStatus) -> BTreeSet<u32> {
         // The keeper moves a client from `held` to `draining` a moment after its death.
-        let is_alive = |pid| self.backends.processes.open(pid).is_ok_and(|process| !process.has_exited());
-        let has_died = |pid| daemon.draining.contains(&pid) || (daemon.held.contains(&pid) && !is_alive(pid));
-        let deleted = living.iter().filter(|owned| !self.frontend.is_active(&owned.owner.workload));
+        let has_died =
+            |pid| daemon.draining.contains(&pid) || (daemon.held.contains(&pid) && !self.backends.is_alive(pid));
+        let deleted = living.iter().filter(|owned| !self.report.frontend.is_active(&owned.owner.workload));
         let listed = sample.processes.iter().map(|process| process.pid);
         listed
             .filter(|pid| has_died(*pid) || self.killer.is_dying(*pid))
             .chain(deleted.map(|d| d.process.pid))
             .collect()
-    }
-
-    fn publish(&mut self) {
-        let status = &mut self.status;
-        let before = mem::replace(&mut status.health, self.health.health);
-        (status.message, status.has_passed_check) = (self.health.message.clone(), self.health.has_passed_check);
-        match status.health {
-            Health::Failed => (status.first_check_done, status.broken, status.mps) = (true, true, MpsState::Down),
-            Health::Healthy => status.broken = false,
-            Health::Starting | Health::Faulted => {}
-        }
-        if status.health != before {
-            let reason = status.message.clone().unwrap_or_default();
-            info!(gpu = status.info.uuid, health = ?status.health, "{reason}");
-            if status.health == Health::Failed {
-                status.faults += 1;
-                self.frontend.record(&status.info, GpuEvent::Failed { reason });
-            } else if status.health == Health::Healthy
-                && (mem::take(&mut self.fault_reported) || before == Health::Failed)
-            {
-                self.frontend.record(&status.info, GpuEvent::Recovered);
-            }
-        }
-        self.frontend.publish(status);
-    }
-}
-
-fn kill_protection(keeper: &KeeperResult, hold_seconds: u64) -> KillProtection {
-    match keeper {
-        _ if hold_seconds == 0 => KillProtection::TurnedOff,
-        Err(why) => KillProtection::NoKeeper(why.clone()),
-        Ok(DaemonStatus { unprotected: Some(why), .. }) => KillProtection::CannotCopyDescriptors(why.clone()),
-        Ok(_) => KillProtection::Holding { seconds: hold_seconds },
     }
 }

@@ -1,9 +1,9 @@
 //! Delays a container's start until its GPU is healthy and the memory of exited processes is free.
 //!
 //! The front end calls [`StartGate::wait`]. That asks the GPU's monitor for a new poll, and again until the resulting
-//! [`StartConditions`] allow the start.
+//! [`StartConditions`] allow the start. [`StartGate::cuda_start`] is the same for one process of a running container.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use gpushare_api::gpu::Mode;
 use tokio::{
@@ -11,7 +11,16 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::{cuda_start::CudaStart, outsiders::newer_libcuda};
+use crate::{process::ProcessTable, start_socket::StartAnswer};
+
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Each makes the monitor poll at once.
+pub(super) enum Request {
+    Container(StartRequest),
+    Process(CudaStart),
+}
 
 /// Asks a monitor to poll now, for a container that is about to start.
 pub(super) struct StartRequest {
@@ -41,9 +50,30 @@ impl StartConditions {
 
 /// A handle on one GPU's monitor.
 #[derive(Clone)]
-pub struct StartGate(pub(super) mpsc::UnboundedSender<StartRequest>);
+pub struct StartGate {
+    pub(super) requests: mpsc::UnboundedSender<Request>,
+    pub(super) processes: Arc<dyn ProcessTable>,
+    pub(super) driver_version: String,
+    /// The longest that a process waits.
+    pub(super) cuda_start_limit: Duration,
+}
 
 impl StartGate {
+    /// Waits until the process may start CUDA, and says how.
+    pub async fn cuda_start(self, pid: u32) -> StartAnswer {
+        let driver = &self.driver_version;
+        if let Some(version) = self.processes.open(pid).ok().and_then(|process| newer_libcuda(&*process, driver)) {
+            return StartAnswer::GoOutsideMps(format!(
+                "this process runs without MPS, because its libcuda {version} is newer than the driver {driver}"
+            ));
+        }
+        let (reply, response) = oneshot::channel();
+        if self.requests.send(Request::Process(CudaStart { pid, reply })).is_ok() {
+            let _ = timeout(self.cuda_start_limit, response).await;
+        }
+        StartAnswer::Go
+    }
+
     /// Waits until a container may start on the GPU in this mode. After `limit`, says why it still may not.
     pub async fn wait(&self, mode: Mode, limit: Duration) -> Result<(), String> {
         let mut blocker = "it does not answer".to_owned();
@@ -51,7 +81,7 @@ impl StartGate {
             let mut awaited = None;
             loop {
                 let (reply, response) = oneshot::channel();
-                self.0.send(StartRequest { mode, reply }).ok()?;
+                self.requests.send(Request::Container(StartRequest { mode, reply })).ok()?;
                 let conditions = response.await.ok()?;
                 match conditions.blocker(mode, awaited.get_or_insert_with(|| conditions.releasing.clone())) {
                     Some(found) => blocker = found,

@@ -38,29 +38,37 @@ pub struct Container<'a> {
 }
 
 /// Sorts processes and orphaned memory by container.
-///
-/// In a workload that has several allocations on this GPU, the container's name decides. Its ID is only the second
-/// choice, because the front end learns that late after a restart, or not at all.
 pub fn by_container<'a>(
     allocations: &'a [Allocation],
     processes: &'a [OwnedProcess],
     orphans: &'a [OrphanedMemory],
 ) -> Vec<Container<'a>> {
     let container = |allocation: &'a Allocation| {
-        let workload = &allocation.id.workload;
-        let is_only = allocations.iter().filter(|other| other.id.workload == *workload).count() == 1;
-        let is_same_container = |owner: &Owner| match &owner.container {
-            Some(name) => *name == allocation.id.container,
-            None => allocation.container_id.as_ref() == Some(&owner.container_id),
-        };
-        let owns = |owner: &Owner| owner.workload == *workload && (is_only || is_same_container(owner));
+        let is_own = |owner| owns(allocation, allocations.iter(), owner);
         Container {
             allocation,
-            processes: processes.iter().filter(|owned| owns(&owned.owner)).collect(),
-            orphans: orphans.iter().filter(|orphan| owns(&orphan.owner)).collect(),
+            processes: processes.iter().filter(|owned| is_own(&owned.owner)).collect(),
+            orphans: orphans.iter().filter(|orphan| is_own(&orphan.owner)).collect(),
         }
     };
     allocations.iter().map(container).collect()
+}
+
+/// The share container of a process that may have no context yet.
+pub fn container_of<'a>(containers: &'a [Container<'a>], owner: &Owner) -> Option<&'a Container<'a>> {
+    let all = || containers.iter().map(|container| container.allocation);
+    containers.iter().find(|container| container.limit_mib().is_some() && owns(container.allocation, all(), owner))
+}
+
+/// In a workload that has several allocations on this GPU, the container's name decides. Its ID is only the second
+/// choice, because the front end learns that late after a restart, or not at all.
+fn owns<'a>(allocation: &Allocation, all: impl Iterator<Item = &'a Allocation>, owner: &Owner) -> bool {
+    let is_same_container = match &owner.container {
+        Some(name) => *name == allocation.id.container,
+        None => allocation.container_id.as_ref() == Some(&owner.container_id),
+    };
+    owner.workload == allocation.id.workload
+        && (is_same_container || all.filter(|other| other.id.workload == owner.workload).count() == 1)
 }
 
 impl<'a> Container<'a> {

@@ -21,7 +21,11 @@ mod variables;
 
 use gpushare_api::{
     names::{
+<<<<<<< HEAD
         EVICTION_MARKER_RESOURCE, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RECORD_ANNOTATION, SHARE_LABEL,
+=======
+        NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, QUARANTINED_ANNOTATION, RECORD_ANNOTATION, SHARE_LABEL,
+>>>>>>> 24dd0b2 (Contain a bad pod: its held memory, overruns, contexts, faults and libcuda)
     },
     pod,
     record::{AdmittedShare, Record},
@@ -70,7 +74,7 @@ pub fn admit(pod: &Pod, objects: &NamespaceObjects, settings: &Settings) -> Resu
     if shares_a_gpu || pod::requests(pod, &settings.whole_gpu_resource).next().is_some() {
         add_scheduling(spec, settings, &mut patch);
         // These are all that admission ever removes. A new pod has them only if it was copied from another pod.
-        for plan in [PLANNED_GPU_ANNOTATION, NOMINATED_NODE_ANNOTATION] {
+        for plan in [PLANNED_GPU_ANNOTATION, NOMINATED_NODE_ANNOTATION, QUARANTINED_ANNOTATION] {
             patch.remove(&["metadata", "annotations", plan]);
         }
     }

@@ -2,7 +2,10 @@
 
 use gpushare_api::{
     GpuNode,
-    names::{COMPUTE_LIMIT_ANNOTATION, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RETRY_ANNOTATION},
+    names::{
+        COMPUTE_LIMIT_ANNOTATION, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, QUARANTINED_ANNOTATION,
+        RETRY_ANNOTATION,
+    },
     reason::EventReason,
 };
 use k8s_openapi::{
@@ -44,8 +47,9 @@ pub fn is_outdated(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if matches!(status.code, 404 | 409))
 }
 
-/// Sets the node, the plan and the compute limit in one write, on condition that the pod has not changed.
-pub fn binding(pod: &PodInfo, compute_limit: Option<u32>) -> Binding {
+/// Sets the node and the annotations that go with it in one write, on condition that the pod has not changed.
+pub fn binding(pod: &PodInfo, compute_limit: Option<u32>, is_quarantined: bool) -> Binding {
+    let quarantined = is_quarantined.then(|| (QUARANTINED_ANNOTATION.into(), "true".into()));
     let plan = (!pod.plan.is_empty()).then(|| (PLANNED_GPU_ANNOTATION.into(), pod.plan.to_string()));
     let compute_limit = compute_limit.map(|percent| (COMPUTE_LIMIT_ANNOTATION.into(), percent.to_string()));
     let metadata = ObjectMeta {
@@ -53,7 +57,7 @@ pub fn binding(pod: &PodInfo, compute_limit: Option<u32>) -> Binding {
         name: Some(pod.key.name.clone()),
         uid: Some(pod.uid.clone()),
         resource_version: Some(pod.version.to_string()),
-        annotations: Some(plan.into_iter().chain(compute_limit).collect()),
+        annotations: Some(plan.into_iter().chain(compute_limit).chain(quarantined).collect()),
         ..ObjectMeta::default()
     };
     Binding { metadata, target: ObjectReference { name: pod.node.clone(), ..ObjectReference::default() } }

@@ -131,9 +131,9 @@ impl<A: BindApi> Binder<A> {
             let sent = cache.write(|state| {
                 reservation.renew(state, node)?;
                 let pod = if state.cluster.may_bind(&key) { state.cluster.mark_sent(&key) } else { None };
-                Ok(pod.map(|pod| (state.cluster.compute_limit(&pod), pod)))
+                Ok(pod.map(|pod| (state.cluster.compute_limit(&pod), state.cluster.is_quarantined(&pod), pod)))
             });
-            let Ok(Some((compute_limit, pod))) = sent else {
+            let Ok(Some((compute_limit, is_quarantined, pod))) = sent else {
                 *slot = Some(lease);
                 sent?;
                 continue;
@@ -148,7 +148,7 @@ impl<A: BindApi> Binder<A> {
                 *slot = Some(lease);
                 return Err(BindError::DoesNotFit(FitError::NotServing));
             }
-            match self.api.create_binding(api_server::binding(&pod, compute_limit)).await {
+            match self.api.create_binding(api_server::binding(&pod, compute_limit, is_quarantined)).await {
                 Ok(()) => reservation.bound = true,
                 Err(error) if api_server::is_outdated(&error) => {}
                 Err(error) => return Err(BindError::Api("write the binding", error)),

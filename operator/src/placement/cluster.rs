@@ -253,7 +253,7 @@ impl ClusterState {
         // A node whose label gpushare.dev/enabled was removed still counts as ours until its GpuNode is gone.
         let foreign = || renamed && node_info.is_none_or(|node_info| node_info.capacity.gpus.is_empty());
         if input.request.gib == 0 && input.request.sidecars == 0 && (input.request.whole == 0 || foreign()) {
-            return Ok(Fit { rank: (usize::MAX, 0, false, 0), ..Fit::default() });
+            return Ok(Fit { rank: (true, usize::MAX, 0, false, 0), ..Fit::default() });
         }
         let node_info = node_info.ok_or(FitError::NotEnabled)?;
         let capacity = self.capacity_for(node_info, key, input.request);
@@ -300,6 +300,11 @@ impl ClusterState {
     pub fn compute_limit(&self, pod: &PodInfo) -> Option<u32> {
         let chip = self.node_info(pod.node.as_ref()?)?.chip(pod.plan.shared.as_ref()?)?;
         Some(chip.limit_for(pod.requested_compute_limit?))
+    }
+
+    /// Whether a pod of the same template has been shown to fault a GPU, on any node.
+    pub fn is_quarantined(&self, pod: &PodInfo) -> bool {
+        self.node_infos.values().any(|node_info| node_info.inventory.quarantined_templates.contains(&pod.template))
     }
 
     pub fn release(&mut self, key: &Key) {

@@ -17,6 +17,7 @@ pub enum FitError {
     Unhealthy,
     NoWholeGpu,
     NoRoom,
+    ExternalMemory,
     NoContexts,
     ShareGpuFull,
     IsolatedByOthers,
@@ -69,6 +70,10 @@ impl FitError {
             Self::NoRoom => (
                 format!("no GPU has room for {gib} GiB now"),
                 "wait for pods to finish, ask for less memory, or add GPUs".into(),
+            ),
+            Self::ExternalMemory => (
+                "the room that the pod needs is taken by processes that have no share".into(),
+                "kubectl gpushare doctor names the GPU: stop those processes on its node, or add GPUs".into(),
             ),
             Self::NoContexts => (
                 "the GPUs with free memory have no MPS contexts left".into(),

@@ -34,7 +34,11 @@ pub struct GpuCapacity {
     /// Normalized by [`crate::gpu_model`]. GPUs of one model share the pointer, so that a model is matched only once.
     pub model: Arc<str>,
     pub shareable: u32,
+    /// The part of `shareable` that is lost to processes without a share.
+    pub external: u32,
     pub healthy: bool,
+    /// Its faults repeat, and their cause is not known yet.
+    pub faults_repeat: bool,
     /// How deleted pods hold the GPU while the GpuNode still lists them. It cannot change between shared and whole
     /// until they are gone from there.
     pub unreleased_mode: Mode,
@@ -76,7 +80,7 @@ impl GpuCapacity {
             unreleased_mode: Mode::Free,
             assignments: Vec::new(),
             share_bits: 0,
-            free: self.shareable.into(),
+            free: i64::from(self.shareable) - i64::from(self.external),
             contexts_left: self.contexts_left
                 + self.assignments.iter().map(|assignment| i64::from(assignment.contexts)).sum::<i64>(),
             held_whole: false,
@@ -91,7 +95,12 @@ impl GpuCapacity {
         gpu
     }
 
+    /// A display server or a monitoring agent may take a little of a GPU that is given whole: up to a tenth.
     pub fn takes_whole(&self, request: &GpuRequest) -> bool {
+        self.is_empty_for(request) && 10 * self.external <= self.shareable
+    }
+
+    pub(super) fn is_empty_for(&self, request: &GpuRequest) -> bool {
         self.assignments.is_empty()
             && self.healthy
             && self.unreleased_mode != Mode::Shared
@@ -115,7 +124,8 @@ impl GpuCapacity {
         )?;
         require(self.healthy, FitError::Unhealthy)?;
         let shareable = !self.held_whole && self.unreleased_mode != Mode::Whole;
-        require(shareable && self.free >= request.gib.into(), full(FitError::NoRoom))?;
+        require(shareable && self.free + i64::from(self.external) >= request.gib.into(), full(FitError::NoRoom))?;
+        require(self.free >= request.gib.into(), FitError::ExternalMemory)?;
         require(self.contexts_left >= request.sizes.len() as i64, full(FitError::NoContexts))?;
         if request.isolated || self.isolated {
             let error = if request.isolated { FitError::NoGpuToItself } else { FitError::IsolatedByOthers };
@@ -142,12 +152,12 @@ impl GpuCapacity {
     pub(super) fn rank(&self, request: &GpuRequest, siblings_on_node: usize) -> Rank {
         let siblings = if request.spread { self.siblings(request) } else { 0 };
         match request.same_gpu {
-            true => (0, 0, false, -self.free),
-            false => (siblings, siblings_on_node, self.assignments.is_empty(), self.free),
+            true => (self.faults_repeat, 0, 0, false, -self.free),
+            false => (self.faults_repeat, siblings, siblings_on_node, self.assignments.is_empty(), self.free),
         }
     }
 }
 
-/// The lower, the better, also across nodes: pods of the same share on the GPU and on the node, whether the GPU is
-/// empty, and its free GiB.
-pub type Rank = (usize, usize, bool, i64);
+/// The lower, the better, also across nodes: whether the GPU's faults repeat, pods of the same share on the GPU and on
+/// the node, whether the GPU is empty, and its free GiB.
+pub type Rank = (bool, usize, usize, bool, i64);

@@ -106,9 +106,10 @@ impl NodeCapacity {
             0 => Err(FitError::WrongModel),
             all if all < count + usize::from(request.gib > 0) => Err(FitError::TooFewGpus),
             _ if suitable().filter(|gpu| gpu.healthy).count() < count => Err(FitError::Unhealthy),
-            _ if whole.len() < count => Err(FitError::NoWholeGpu),
+            _ if suitable().filter(|gpu| gpu.is_empty_for(request)).count() < count => Err(FitError::NoWholeGpu),
+            _ if whole.len() < count => Err(FitError::ExternalMemory),
             _ => {
-                let rank = (0, 0, false, whole.len() as i64);
+                let rank = (false, 0, 0, false, whole.len() as i64);
                 whole.sort_by_key(|index| self.gpus[*index].shareable);
                 whole.truncate(count);
                 Ok(Fit { shared: None, whole, rank })

@@ -44,6 +44,7 @@ pub struct GpuInventory {
     open: bool,
     fixed_mode: Option<Mode>,
     gpus: Vec<ReportedGpu>,
+    pub quarantined_templates: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,7 +53,9 @@ struct ReportedGpu {
     model: Arc<str>,
     chip: Chip,
     shareable: u32,
+    external: u32,
     healthy: bool,
+    faults_repeat: bool,
     /// The most MPS contexts that the GPU can have.
     contexts: i64,
     allocations: Vec<ReportedAllocation>,
@@ -83,12 +86,19 @@ impl GpuInventory {
                 model: models.entry(&gpu.model).or_insert_with(|| gpu_model::normalize(&gpu.model).into()).clone(),
                 chip: gpu.chip(),
                 shareable: gpu.shareable_gib,
+                external: gpu.external_gib,
+                faults_repeat: gpu.faults_repeat,
                 healthy: gpu.health == Health::Healthy,
                 contexts: gpu.max_contexts.into(),
                 allocations: allocations.collect(),
             }
         });
-        Self { open: status.is_open(), fixed_mode: status.fixed_mode, gpus: gpus.collect() }
+        Self {
+            open: status.is_open(),
+            fixed_mode: status.fixed_mode,
+            gpus: gpus.collect(),
+            quarantined_templates: status.gpus.iter().flat_map(|gpu| gpu.quarantined_templates.clone()).collect(),
+        }
     }
 }
 
@@ -122,7 +132,7 @@ impl NodeInfo {
         let (mut nominated_pods, placed): (Vec<_>, Vec<_>) =
             self.pods.values().cloned().partition(|pod| pod.stage == Stage::Pending);
         nominated_pods.sort_by_key(|pod| std::cmp::Reverse(pod.request.priority));
-        let GpuInventory { open, fixed_mode, gpus } = &self.inventory;
+        let GpuInventory { open, fixed_mode, gpus, .. } = &self.inventory;
         let mut capacity = NodeCapacity {
             gpus: gpus.iter().map(empty_gpu).collect(),
             enabled: self.allocatable.enabled,
@@ -172,7 +182,9 @@ fn empty_gpu(gpu: &ReportedGpu) -> GpuCapacity {
         shareable: gpu.shareable,
         healthy: gpu.healthy,
         held_under_former_resource: gpu.allocations.iter().any(|allocation| allocation.under_former_resource),
-        free: gpu.shareable.into(),
+        external: gpu.external,
+        faults_repeat: gpu.faults_repeat,
+        free: i64::from(gpu.shareable) - i64::from(gpu.external),
         contexts_left: gpu.contexts,
         ..GpuCapacity::default()
     }

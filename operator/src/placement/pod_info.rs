@@ -40,6 +40,8 @@ pub struct PodInfo {
     pub plan: Plan,
     /// Until it is bound: the compute limit that its share asks for, if the one in force depends on the GPU.
     pub requested_compute_limit: Option<u32>,
+    /// Until it is bound: its [`pod::template`].
+    pub template: String,
     /// The node on which pods are being preempted for it.
     pub nominated: Option<String>,
     /// It was not scheduled in time after that preemption, so the node's capacity is no longer reserved for it.
@@ -77,6 +79,7 @@ impl PodInfo {
             None => Self {
                 nominated: by_scheduler.or(pod.annotations().get(NOMINATED_NODE_ANNOTATION)).cloned(),
                 requested_compute_limit: requested_compute_limit(pod),
+                template: pod::template(pod),
                 version: version(pod),
                 ..info
             },

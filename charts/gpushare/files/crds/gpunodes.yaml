@@ -133,8 +133,25 @@ spec:
                       format: uint32
                       minimum: 0.0
                       type: integer
+                    externalGib:
+                      description: The shareable memory that is lost to those processes. No pod is placed in it.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    externalMib:
+                      description: >-
+                        The memory in use by processes that have no share of this GPU, such as a
+                        program on the node itself. Rounded.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                    faultsRepeat:
+                      description: >-
+                        Faults have repeated, and the pod that causes them is not known yet. New pods
+                        prefer other GPUs.
+                      type: boolean
                     freeGib:
-                      description: The shareable memory that no container holds.
+                      description: The shareable memory that no container holds, less externalGib.
                       format: uint32
                       minimum: 0.0
                       type: integer
@@ -153,6 +170,11 @@ spec:
                       format: uint32
                       minimum: 0.0
                       type: integer
+                    lastFaultTime:
+                      description: When the latest of them came.
+                      format: date-time
+                      nullable: true
+                      type: string
                     maxContexts:
                       description: The most MPS contexts that the GPU can have.
                       format: uint32
@@ -189,6 +211,20 @@ spec:
                       format: uint32
                       minimum: 0.0
                       nullable: true
+                      type: integer
+                    quarantinedTemplates:
+                      description: |-
+                        The templates of the pods that were shown to fault this GPU: their controller's UID, and its revision if it has
+                        several. New pods from these are quarantined on any GPU.
+                      items:
+                        type: string
+                      type: array
+                    recentFaults:
+                      description: >-
+                        The faults that broke the GPU's pods in the last hour, and its hardware
+                        failures, since the device plugin started.
+                      format: uint32
+                      minimum: 0.0
                       type: integer
                     shareableGib:
                       description: >-
@@ -263,6 +299,16 @@ spec:
                             format: uint32
                             minimum: 0.0
                             type: integer
+                          quarantine:
+                            description: |-
+                              Suspect: it is on an MPS server of its own until the cause of repeated faults is known and its turn to go back has
+                              come. Quarantined: its pod was shown to fault the GPU, or replaces one that was, and stays on a server of its own.
+                            enum:
+                            - Suspect
+                            - Quarantined
+                            - null
+                            nullable: true
+                            type: string
                           share:
                             description: The GpuShare that the pod was admitted to, if any.
                             nullable: true

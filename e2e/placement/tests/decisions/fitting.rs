@@ -214,3 +214,40 @@ fn a_pod_that_asks_for_no_gpus_by_name_can_be_bound_anywhere() {
     cluster.see(&whole("none", 0));
     assert_eq!(cluster.state.reserve(&key("none"), "any"), Some(Ok(())));
 }
+
+#[test]
+fn a_gpu_whose_faults_repeat_is_used_only_when_no_other_has_room() {
+    let mut cluster = Cluster::new(&[&[15], &[15]]);
+    cluster.run(share("a1", 2), "n-0");
+    cluster.report(|node| gpus(node)[0].faults_repeat = true);
+    assert_eq!([cluster.place(share("b1", 10)), cluster.place(share("b2", 10))], ["o-0", "n-0"]);
+}
+
+#[test]
+fn memory_of_processes_without_a_share_is_not_handed_out() {
+    let mut cluster = Cluster::new(&[&[15]]);
+    cluster.report(|node| gpus(node)[0].external_gib = 13);
+    cluster.refuses(&share("a1", 3), "processes that have no share");
+    cluster.refuses(&whole("w", 1), "processes that have no share");
+    assert_eq!(cluster.place(share("b1", 2)), "n-0");
+    cluster.refuses(&share("c1", 14), "no GPU has room");
+
+    let mut cluster = Cluster::new(&[&[15]]);
+    cluster.report(|node| gpus(node)[0].external_gib = 1);
+    assert_eq!(cluster.place(whole("w", 1)), "n-0");
+}
+
+#[test]
+fn a_pod_is_quarantined_on_any_node_only_while_its_template_is_that_of_a_cause() {
+    let mut cluster = Cluster::new(&[&[15], &[15]]);
+    cluster.report(|node| gpus(node)[0].quarantined_templates = vec!["set/1".into()]);
+    for (revision, expected) in [("1", true), ("2", false)] {
+        let mut pod = share("a1", 2);
+        let owner =
+            json!([{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "a", "uid": "set", "controller": true}]);
+        pod.metadata.owner_references = serde_json::from_value(owner).unwrap();
+        pod.metadata.labels.get_or_insert_default().insert("controller-revision-hash".into(), revision.into());
+        cluster.see(&pod);
+        assert_eq!(cluster.state.is_quarantined(cluster.state.pod(&key("a1")).unwrap()), expected);
+    }
+}

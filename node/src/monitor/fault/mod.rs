@@ -23,7 +23,7 @@ use crate::{
     keeper::protocol::{DAEMON_EXITED, DaemonStatus, FATAL_GPU_ERROR, SERVER_EXITED},
 };
 
-/// How often a server with clients is queried, to find the faults that its log does not show.
+/// How often a daemon with containers is queried, to find a hang and the faults that its log does not show.
 const QUERY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The keeper's answer, or why there is none.
@@ -50,6 +50,7 @@ pub struct FaultDetector {
     server: ServerState,
     outage: OutageTracker,
     last_query: Option<Instant>,
+    has_containers: bool,
     /// The keeper's count of incidents at the last poll, if it answered.
     incidents: Option<u64>,
     /// The containers that had MPS clients at the last poll.
@@ -66,7 +67,7 @@ impl FaultDetector {
 
     /// Whether the MPS daemon should be queried in this poll. Each query starts NVIDIA's control program three times.
     pub fn needs_query(&self, keeper: &KeeperResult, now: Instant) -> bool {
-        let is_due = !self.with_clients.is_empty() && self.last_query.is_none_or(|last| now - last >= QUERY_INTERVAL);
+        let is_due = self.has_containers && self.last_query.is_none_or(|last| now - last >= QUERY_INTERVAL);
         let keeper_is_quiet = keeper.as_ref().is_ok_and(|status| status.up && !self.has_new_incident(status));
         is_due || self.has_suspects() || !keeper_is_quiet
     }
@@ -82,6 +83,7 @@ impl FaultDetector {
         query: ServerQuery,
         now: Instant,
     ) -> Diagnosis {
+        self.has_containers = !containers.is_empty();
         let clients = || containers.iter().flat_map(Container::mps_clients);
         let with_clients = containers.iter().filter(|container| container.mps_clients().next().is_some());
         let had_clients = mem::replace(&mut self.with_clients, with_clients.map(Container::id).collect());

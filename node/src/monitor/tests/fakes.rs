@@ -8,7 +8,7 @@ use std::{
     future::pending,
     io,
     sync::{Arc, Mutex, MutexGuard},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{bail, ensure};
@@ -16,7 +16,7 @@ use async_trait::async_trait;
 
 use crate::{
     allocation::{Allocation, Owner},
-    fixtures::{gpu_info, owner},
+    fixtures::{allocation, gpu_info, owner},
     gpu::GpuInfo,
     health_check::HealthCheck,
     keeper::{
@@ -26,7 +26,9 @@ use crate::{
     monitor::{Frontend, GpuEvent, GpuStatus},
     mps::{MpsControl, MpsServer, NoDaemon},
     nvml::{GpuProcess, GpuSample, Nvml},
+    pipe_dirs::{PipeDirs, PipeMount},
     process::{Process, ProcessTable},
+    state_dir::{DaemonId, SHARED_DAEMON},
 };
 
 /// What the monitor has done to the machine.
@@ -48,6 +50,8 @@ pub enum MpsFailure {
     Errors,
     /// `terminate_client` never returns, as for a suspended client.
     TerminateHangs,
+    /// No query returns while this process lives.
+    HungBy(u32),
 }
 
 pub struct Machine {
@@ -59,6 +63,16 @@ pub struct Machine {
     pub server: Option<MpsServer>,
     /// `None` while the keeper is down.
     pub keeper: Option<DaemonStatus>,
+    /// The servers of the extra daemons.
+    pub extra_servers: BTreeMap<DaemonId, MpsServer>,
+    /// Where each pipe directory leads.
+    pub pipe_dirs: BTreeMap<u32, DaemonId>,
+    pub quarantine_record: String,
+    /// The processes whose pipe directory is not their own.
+    pub pipe_mounts: BTreeMap<u32, PipeMount>,
+    pub with_newer_libcuda: BTreeSet<u32>,
+    /// What the monitor has told the keeper to hold.
+    pub announced: BTreeSet<u32>,
 
     pub mps_failure: MpsFailure,
     pub gpu_is_lost: bool,
@@ -84,7 +98,13 @@ impl Default for Machine {
             processes: BTreeMap::new(),
             on_gpu: Vec::new(),
             server: None,
-            keeper: Some(DaemonStatus { up: true, ..DaemonStatus::default() }),
+            keeper: Some(DaemonStatus { up: true, extra_daemons: Some(BTreeMap::new()), ..DaemonStatus::default() }),
+            extra_servers: BTreeMap::new(),
+            pipe_dirs: BTreeMap::new(),
+            quarantine_record: String::new(),
+            pipe_mounts: BTreeMap::new(),
+            with_newer_libcuda: BTreeSet::new(),
+            announced: BTreeSet::new(),
             mps_failure: MpsFailure::None,
             gpu_is_lost: false,
             check_fails: false,
@@ -114,7 +134,16 @@ impl Machine {
     pub fn spawn_client(&mut self, pid: u32, workload: &str, used_mib: u64) {
         self.spawn(pid, workload);
         self.on_gpu.push(GpuProcess { pid, used_mib, through_mps: true });
-        self.server.get_or_insert(MpsServer { pid: 900, in_fault: false, clients: Vec::new() }).clients.push(pid);
+        let new = MpsServer { pid: 900, in_fault: false, clients: Vec::new() };
+        let server = match self
+            .pipe_dirs
+            .get(&allocation(workload, None).pipe_dir)
+            .filter(|_| !self.pipe_mounts.contains_key(&pid))
+        {
+            None | Some(&SHARED_DAEMON) => self.server.get_or_insert(new),
+            Some(daemon) => self.extra_servers.entry(*daemon).or_insert(new),
+        };
+        server.clients.push(pid);
         self.keeper.iter_mut().for_each(|keeper| keeper.held.push(pid));
     }
 
@@ -125,10 +154,28 @@ impl Machine {
             self.on_gpu.retain(|process| process.pid != pid);
         }
         self.keeper.iter_mut().for_each(|keeper| keeper.held.retain(|held| *held != pid));
-        if let Some(server) = &mut self.server {
+        for server in self.server.iter_mut().chain(self.extra_servers.values_mut()) {
             server.clients.retain(|client| *client != pid);
             server.in_fault &= !server.clients.is_empty();
         }
+    }
+
+    /// The process is gone, and the keeper holds its descriptors until [`Self::release`].
+    pub fn die(&mut self, pid: u32) {
+        self.has_children.insert(pid);
+        self.exit(pid);
+        self.keeper.iter_mut().for_each(|keeper| keeper.draining.push(pid));
+    }
+
+    pub fn release(&mut self, pid: u32) {
+        self.on_gpu.retain(|process| process.pid != pid);
+        self.keeper.iter_mut().for_each(|keeper| keeper.draining.retain(|dead| *dead != pid));
+    }
+
+    /// This client makes an illegal access, which faults its own server.
+    pub fn fault_by(&mut self, pid: u32) {
+        let mut servers = self.server.iter_mut().chain(self.extra_servers.values_mut());
+        servers.find(|server| server.clients.contains(&pid)).unwrap().in_fault = true;
     }
 
     /// A client causes a fatal GPU error, which the daemon logs.
@@ -191,9 +238,47 @@ impl Nvml for Fake {
     fn watch_xids(&self, _: &str, _: &dyn Fn(u64)) {}
 }
 
+pub struct ExtraDaemon(pub Fake, pub DaemonId);
+
+#[async_trait]
+impl MpsControl for ExtraDaemon {
+    async fn server(&self) -> anyhow::Result<Option<MpsServer>> {
+        Ok(self.0.machine().extra_servers.get(&self.1).cloned())
+    }
+
+    async fn terminate_client(&self, pid: u32) -> anyhow::Result<()> {
+        ensure!(self.server().await?.is_some_and(|server| server.clients.contains(&pid)), "not its client");
+        self.0.terminate_client(pid).await
+    }
+
+    async fn shutdown_server(&self) -> anyhow::Result<()> {
+        bail!("only the keeper stops an extra daemon")
+    }
+}
+
+impl PipeDirs for Fake {
+    fn point(&self, number: u32, daemon: DaemonId) -> io::Result<()> {
+        self.machine().pipe_dirs.insert(number, daemon);
+        Ok(())
+    }
+
+    fn load_record(&self) -> io::Result<String> {
+        Ok(self.machine().quarantine_record.clone())
+    }
+
+    fn store_record(&self, record: &str) -> io::Result<()> {
+        self.machine().quarantine_record = record.into();
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl MpsControl for Fake {
     async fn server(&self) -> anyhow::Result<Option<MpsServer>> {
+        let is_hung = |machine: &Machine| matches!(machine.mps_failure, MpsFailure::HungBy(pid) if machine.processes.contains_key(&pid));
+        while is_hung(&self.machine()) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
         let machine = self.machine();
         machine.reach_daemon().map(|()| machine.server.clone())
     }
@@ -219,6 +304,19 @@ impl MpsControl for Fake {
 impl KeeperClient for Fake {
     async fn send(&self, request: &DaemonRequest) -> anyhow::Result<DaemonStatus> {
         let mut machine = self.machine();
+        let machine = &mut *machine;
+        if let (Some(running), Some(wanted)) =
+            (machine.keeper.as_mut().and_then(|k| k.extra_daemons.as_mut()), &request.extra_daemons)
+        {
+            // A daemon is up only at the request after the one that started it.
+            *running = wanted
+                .iter()
+                .map(|id| (*id, DaemonStatus { up: running.contains_key(id), ..Default::default() }))
+                .collect();
+            let stopped: Vec<_> = machine.extra_servers.extract_if(.., |id, _| !wanted.contains(id)).collect();
+            assert!(stopped.iter().all(|(_, server)| server.clients.is_empty()), "a daemon with clients was stopped");
+        }
+        machine.announced.extend(&request.clients);
         let Some(status) = machine.keeper.clone() else { bail!("connection refused") };
         if request.restart {
             (machine.server, machine.mps_failure) = (None, MpsFailure::None);
@@ -270,6 +368,14 @@ impl Process for FakeProcess {
 
     fn owner(&self) -> Option<Owner> {
         self.owner.clone().filter(|_| !self.has_exited())
+    }
+
+    fn libcuda_version(&self) -> Option<String> {
+        Some(if self.fake.machine().with_newer_libcuda.contains(&self.pid) { "595.45.04" } else { "580.178.04" }.into())
+    }
+
+    fn pipe_mount(&self) -> Option<PipeMount> {
+        Some(self.fake.machine().pipe_mounts.get(&self.pid).copied().unwrap_or_default())
     }
 
     fn kill(&self) -> io::Result<()> {

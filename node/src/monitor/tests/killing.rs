@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     fixtures::{allocation, owner},
-    monitor::killer::Killer,
+    monitor::{KillProtection, killer::Killer},
     process::ProcessTable,
 };
 
@@ -102,7 +102,20 @@ fn killing_a_container_kills_all_of_its_processes_and_no_others() {
     fake.machine().processes.insert(5, None);
     fake.machine().slow_to_exit.insert(2);
     let mut killer = Killer::new(Arc::new(fake.clone()));
-    assert!(killer.kill_container(&owner("a")));
+    assert!(killer.kill_containers(&[owner("a")].into()));
     assert_eq!(fake.machine().actions, [Kill(1), Kill(2)]);
-    assert!(!killer.kill_container(&owner("a")), "its last process is already dying");
+    assert!(!killer.kill_containers(&[owner("a")].into()), "its last process is already dying");
+}
+
+#[tokio::test]
+async fn the_keeper_is_told_of_clients_that_mps_did_not_log_and_one_that_it_does_not_hold_is_reported() {
+    let mut harness = Harness::healthy().await;
+    let mut is_waiting = harness.start_cuda(1, "a");
+    harness.machine().spawn_client(2, "b", 600);
+    harness.machine().keeper.as_mut().unwrap().held.clear();
+    harness.poll().await;
+    assert_eq!((is_waiting(), harness.machine().announced.clone()), (false, [1, 2].into()));
+    assert_eq!(harness.status().kill_protection, Some(KillProtection::Holding { seconds: 5 }));
+    harness.poll_for_seconds(5).await;
+    assert_eq!(harness.status().kill_protection, Some(KillProtection::ClientNotHeld));
 }

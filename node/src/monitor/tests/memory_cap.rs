@@ -87,3 +87,92 @@ async fn a_container_waits_for_the_memory_of_a_deleted_workload_only_if_it_may_n
         assert_eq!(harness.poll_for(&[Mode::Shared]).await.unwrap().blocker(Mode::Shared, &first.releasing), None);
     }
 }
+
+#[tokio::test]
+async fn a_process_waits_for_its_containers_held_memory_only_if_a_neighbour_may_need_it() {
+    for (neighbours_gib, waits) in [(4, false), (10, true)] {
+        let mut harness = Harness::healthy().await;
+        harness.machine().allocations[1].memory_gib = Some(neighbours_gib);
+        // Its whole life passes between two polls.
+        let _first = harness.start_cuda(1, "a");
+        harness.poll().await;
+        harness.machine().spawn_client(1, "a", 3000);
+        harness.machine().die(1);
+
+        let (mut own_waits, mut neighbour_waits) = (harness.start_cuda(2, "a"), harness.start_cuda(3, "b"));
+        harness.poll_for_seconds(20).await;
+        assert_eq!((own_waits(), neighbour_waits()), (waits, false));
+        harness.machine().release(1);
+        harness.poll().await;
+        assert!(!own_waits());
+        assert_eq!((harness.take_events(), harness.status().external_mib), (vec![], 0));
+    }
+}
+
+#[tokio::test]
+async fn held_memory_gets_no_one_killed() {
+    let mut harness = Harness::healthy().await;
+    for pid in 1..5 {
+        harness.machine().spawn_client(pid, "a", 3000);
+        harness.poll_for_seconds(3).await;
+        harness.machine().die(pid);
+    }
+    assert_eq!(harness.machine().actions, []);
+}
+
+#[tokio::test]
+async fn a_container_that_keeps_overrunning_is_stopped_and_then_at_its_first_overrun() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().allocations[1].memory_gib = Some(11);
+    let (container, victims) = (allocation("a", None).id, vec![allocation("b", None).id]);
+    for expected_overruns in [9, 1] {
+        harness.machine().spawn(1, "a");
+        harness.machine().spawn_client(2, "a", 3000);
+        let mut overruns = 0;
+        while harness.machine().living().contains(&1) {
+            overruns += 1;
+            harness.machine().spawn_client(2 + overruns, "a", 3000);
+            harness.poll_for_seconds(1).await;
+        }
+        assert_eq!((overruns, harness.machine().living()), (expected_overruns, vec![]));
+        let stopped = GpuEvent::ContainerStopped { container: container.clone(), used_mib: 6000, limit_mib: 4096 };
+        assert!(
+            harness
+                .take_events()
+                .ends_with(&[stopped, GpuEvent::MemoryTaken { victims: victims.clone(), external_mib: None }])
+        );
+        harness.poll_for_seconds(300).await;
+    }
+}
+
+#[tokio::test]
+async fn neither_one_burst_of_overruns_nor_rare_ones_stop_a_container() {
+    for seconds_apart in [1, 61] {
+        let mut harness = Harness::healthy().await;
+        harness.machine().spawn(1, "a");
+        for pid in 2..8 {
+            harness.machine().spawn_client(pid, "a", 5000);
+            harness.poll_for_seconds(seconds_apart).await;
+        }
+        assert_eq!(harness.machine().living(), [1]);
+    }
+}
+
+#[tokio::test]
+async fn memory_outside_every_allocation_is_reported_once_it_has_lasted() {
+    let mut harness = Harness::healthy().await;
+    harness.poll_for_seconds(5).await;
+    harness.machine().spawn_client(1, "a", 1000);
+    harness.machine().spawn_outside_mps(2, "a", 14400);
+    harness.machine().processes.insert(2, None);
+    harness.poll_for_seconds(2).await;
+    assert_eq!(harness.status().external_mib, 0);
+    harness.poll_for_seconds(10).await;
+    assert_eq!((harness.status().external_mib, harness.status().info.gib_lost_to(14080)), (14080, 13));
+    let victims = ["a", "b"].map(|workload| allocation(workload, None).id).into();
+    assert_eq!(harness.take_events(), [GpuEvent::MemoryTaken { victims, external_mib: Some(14080) }]);
+
+    harness.machine().exit(2);
+    harness.poll().await;
+    assert_eq!(harness.status().external_mib, 0);
+}

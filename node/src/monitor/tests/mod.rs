@@ -1,8 +1,11 @@
 //! Tests of the whole monitor, on a fake machine and a fake clock.
 
+mod contexts;
 mod fakes;
 mod killing;
 mod memory_cap;
+mod outsiders;
+mod quarantine;
 mod recovery;
 
 use std::{
@@ -11,10 +14,15 @@ use std::{
 };
 
 use gpushare_api::gpu::{Health, Mode};
+use tokio::sync::oneshot;
 
-use self::fakes::{Fake, Machine};
-use super::{Backends, GpuEvent, GpuStatus, poll::Monitor, start_gate::StartConditions};
-use crate::fixtures::{allocation, gpu_info};
+use self::fakes::{ExtraDaemon, Fake, Machine};
+use super::{Backends, GpuEvent, GpuStatus, cuda_start::CudaStart, poll::Monitor, start_gate::StartConditions};
+use crate::{
+    fixtures::{allocation, gpu_info},
+    mps::MpsControl,
+    state_dir::SHARED_DAEMON,
+};
 
 struct Harness {
     fake: Fake,
@@ -26,10 +34,17 @@ impl Harness {
     fn new(hold_seconds: u64) -> Self {
         let fake = Fake::default();
         fake.machine().allocations = vec![allocation("a", Some(4)), allocation("b", Some(4))];
-        let (shared, clock) = (Arc::new(fake.clone()), fake.clone());
+        Self::on(fake, hold_seconds)
+    }
+
+    fn on(fake: Fake, hold_seconds: u64) -> Self {
+        let (shared, clock, daemons) = (Arc::new(fake.clone()), fake.clone(), fake.clone());
         let backends = Backends {
             nvml: shared.clone(),
-            mps: shared.clone(),
+            mps: Arc::new(move |id| -> Arc<dyn MpsControl> {
+                if id == SHARED_DAEMON { Arc::new(daemons.clone()) } else { Arc::new(ExtraDaemon(daemons.clone(), id)) }
+            }),
+            pipe_dirs: shared.clone(),
             keeper: shared.clone(),
             health_check: shared.clone(),
             processes: shared,
@@ -64,6 +79,14 @@ impl Harness {
         // Lets a health check run that this poll has started.
         tokio::task::yield_now().await;
         conditions
+    }
+
+    /// Starts a process that asks to start CUDA. The returned function says whether it is still waiting.
+    fn start_cuda(&mut self, pid: u32, workload: &str) -> impl FnMut() -> bool + use<> {
+        let (reply, mut response) = oneshot::channel();
+        self.machine().spawn(pid, workload);
+        self.monitor.on_cuda_start(CudaStart { pid, reply });
+        move || response.try_recv() == Err(oneshot::error::TryRecvError::Empty)
     }
 
     async fn poll(&mut self) {

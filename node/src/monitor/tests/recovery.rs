@@ -174,3 +174,34 @@ async fn a_gpu_that_another_program_hands_out_is_left_alone() {
     assert_eq!(harness.machine().checks, 0);
     assert_eq!((harness.status().first_check_done, harness.status().kill_protection), (true, None));
 }
+
+#[tokio::test]
+async fn a_daemon_that_never_answers_again_is_restarted_in_spite_of_its_clients() {
+    let mut harness = with_a_worker().await;
+    harness.machine().mps_failure = MpsFailure::Errors;
+    harness.poll_for_seconds(125).await;
+    harness.poll_until(Health::Healthy).await;
+    assert_eq!(harness.machine().actions, [RestartMps, Kill(1), Kill(2)]);
+}
+
+#[tokio::test]
+async fn a_process_waits_to_start_cuda_while_mps_is_down_instead_of_running_without_it() {
+    let mut harness = Harness::healthy().await;
+    let keeper = harness.machine().keeper.take();
+    let mut is_waiting = harness.start_cuda(1, "a");
+    harness.poll_for_seconds(3).await;
+    assert!(is_waiting());
+    harness.machine().keeper = keeper;
+    harness.poll().await;
+    assert!(!is_waiting());
+}
+
+#[tokio::test]
+async fn a_fault_is_recent_for_an_hour() {
+    let mut harness = with_a_worker().await;
+    harness.machine().fault();
+    harness.poll_for_seconds(3599).await;
+    assert_eq!(harness.status().recent_faults, 1);
+    harness.poll_for_seconds(2).await;
+    assert_eq!((harness.status().recent_faults, harness.status().faults), (0, 1));
+}

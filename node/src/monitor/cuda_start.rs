@@ -1,0 +1,82 @@
+//! Decides when a process that has asked on the start socket may start CUDA.
+//!
+//! It waits while the keeper holds memory of its container's dead processes that a neighbour may need: MPS would let it
+//! take the whole share again. It also waits for its MPS daemon, and for a context.
+
+use tokio::sync::oneshot;
+
+use super::{
+    clients::ClientTracker,
+    contexts::{self, ContextGrant},
+    frontend::GpuEvent,
+    killer::Killer,
+    snapshot::Snapshot,
+    usage::{Container, all_shares_fit, container_of},
+};
+use crate::process::ProcessTable;
+
+/// A process that waits. It goes on when this is dropped.
+pub struct CudaStart {
+    pub pid: u32,
+    pub reply: oneshot::Sender<()>,
+}
+
+#[derive(Default)]
+pub struct CudaStarts {
+    waiting: Vec<CudaStart>,
+}
+
+#[derive(Default)]
+pub struct Decided {
+    pub started: Vec<CudaStart>,
+    pub events: Vec<GpuEvent>,
+}
+
+impl CudaStarts {
+    pub fn push(&mut self, start: CudaStart) {
+        self.waiting.push(start);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Lets every process go on.
+    pub fn clear(&mut self) {
+        self.waiting.clear();
+    }
+
+    /// `daemon_is_ready` says whether a container's MPS daemon would take a new client.
+    pub fn decide(
+        &mut self,
+        seen: &Snapshot,
+        daemon_is_ready: impl Fn(&Container) -> bool,
+        clients: &mut ClientTracker,
+        table: &dyn ProcessTable,
+        killer: &mut Killer,
+    ) -> Decided {
+        let (mut decided, has_room) = (Decided::default(), all_shares_fit(seen.containers, seen.sample.free_mib));
+        for start in std::mem::take(&mut self.waiting).into_iter().filter(|start| !start.reply.is_closed()) {
+            let Ok(process) = table.open(start.pid) else { continue };
+            let Some(container) = process.owner().and_then(|owner| container_of(seen.containers, &owner)) else {
+                continue;
+            };
+            let has_held_memory =
+                seen.releasing.iter().any(|pid| clients.container_of(*pid) == Some(&container.allocation.id));
+            let may_ask = daemon_is_ready(container) && (has_room || !has_held_memory);
+            match if may_ask { contexts::grant(seen, clients, container) } else { ContextGrant::Undecided } {
+                ContextGrant::Undecided => self.waiting.push(start),
+                ContextGrant::Granted => {
+                    clients.on_start(start.pid, container.id(), seen.now);
+                    decided.started.push(start);
+                }
+                ContextGrant::Refused => {
+                    killer.kill(process);
+                    let contexts = container.mps_clients().count();
+                    decided.events.push(GpuEvent::TooManyContexts { container: container.id(), contexts });
+                }
+            }
+        }
+        decided
+    }
+}
