@@ -189,14 +189,16 @@ def test_a_container_over_its_share_is_cut_back_within_2_seconds(ns, neighbour, 
     if not real:
         pytest.skip("the simulated driver has no speed")
     ns.share("four", memory="4Gi")
-    kinds = ["long kernels", "matrix products"] * 10
-    greedy = machine_python("a", GREEDY, share="four", env={"KINDS": json.dumps(kinds)})
-    greedy.report()
-    with ThreadPoolExecutor() as pool:
-        done = pool.submit(lambda: (greedy.touch("/tmp/go"), greedy.report(1))[1])
-        stretches = seconds_above(4096, until=done)
-    figures(seconds_over=stretches, event=greedy.wait_event("GpuMemoryExceeded")["message"])
-    assert done.result() == {"first_is_alive": True}
+    # A third overrun would stop the whole container, so each pod has two.
+    kinds, stretches = ["long kernels", "matrix products"], []
+    pods = [machine_python(f"a-{n}", GREEDY, share="four", env={"KINDS": json.dumps(kinds)}) for n in range(4)]
+    for greedy in pods:
+        greedy.report()
+        with ThreadPoolExecutor() as pool:
+            done = pool.submit(lambda pod: (pod.touch("/tmp/go"), pod.report(1))[1], greedy)
+            stretches += seconds_above(4096, until=done)
+        assert done.result() == {"first_is_alive": True}
+    figures(seconds_over=stretches, event=pods[0].wait_event("GpuMemoryExceeded")["message"])
     assert ns.pod("b", "report(got=Gpu().can_allocate(3 * 1024))", share="four").report() == {"got": True}
     assert_unharmed(neighbour)
-    assert len(stretches) == len(kinds) and max(stretches) <= 2
+    assert len(stretches) == len(kinds) * len(pods) and max(stretches) <= 2

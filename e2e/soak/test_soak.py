@@ -1,19 +1,24 @@
-"""Starts and deletes pods, and kills gpushare's own components, at random. `cargo xtask soak` runs it."""
+"""Starts and deletes pods, runs bad neighbours and kills gpushare's own components. `cargo xtask soak` runs it."""
 
+import json
 import os
 import random
 import re
+import shutil
 import signal
 import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from harness import ApiError, deployment, wait_for
+from bad_neighbours import KINDS, TURN_SECONDS, BadNeighbours
+
+from harness import ApiError, deployment, kubectl, wait_for
+from harness.neighbours import tenants
 from harness.tenants import descriptors, host_pid, pids, serving, wait_node_reason
 
 SIZES = [1, 2, 3, 5]
-# Two of each size always fit on two GPUs of 15 GiB, however they are spread.
+# Two of each size always fit on two GPUs of 23 GiB beside the allocator, however they are spread.
 MAX_REPLICAS = 2
 PROGRAMS = ["gpushare-keeper", "gpushare-plugin", "gpushare-operator"]
 
@@ -23,19 +28,21 @@ class Chaos:
         self.ns, self.node, self.release = ns, node, release
         self.random = random.Random(seed)
         self.done = Counter()
+        self.bad = BadNeighbours(ns, node, self.random)
 
     def scale(self):
         replicas = {"spec": {"replicas": self.random.randint(0, MAX_REPLICAS)}}
         self.ns.patch("Deployment", f"gib-{self.random.choice(SIZES)}", replicas)
 
     def delete_a_pod(self):
-        self.random.choice(self.ns.pods()).delete(grace=self.random.choice([0, 1]), wait=False)
+        self.random.choice(self.ns.pods(named="gib-")).delete(grace=self.random.choice([0, 1]), wait=False)
 
     def kill_a_container(self):
-        os.kill(host_pid(self.random.choice(self.ns.pods())), signal.SIGKILL)
+        os.kill(host_pid(self.random.choice(self.ns.pods(named="gib-"))), signal.SIGKILL)
 
-    def fault_a_gpu(self):
-        self.node.gpu("fault", self.random.randrange(2))
+    def empty_the_state_folder(self):
+        for entry in Path("/var/lib/gpushare").iterdir():
+            shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink(missing_ok=True)
 
     def delete_a_component(self):
         self.random.choice(self.release.pods()).delete(wait=False)
@@ -55,31 +62,46 @@ class Chaos:
             with suppress(ApiError, LookupError, ProcessLookupError, StopIteration):
                 action()
                 self.done[action.__name__] += 1
+            with suppress(ApiError):
+                self.bad.step()
             time.sleep(self.random.uniform(0.5, 3))
+        self.bad.stop()
 
 
 def settle(ns, node, release):
-    """Checks that every wanted pod serves, and that both GPUs can be filled once the pods have gone."""
+    """Checks that every wanted pod serves, that both GPUs can be filled once the pods have gone, and the views."""
     # The kubelet's own delay before it restarts a container that keeps being killed grows to five minutes.
     timeout = 420
     for size in SIZES:
         ns.patch("Deployment", f"gib-{size}", {"spec": {"replicas": MAX_REPLICAS}})
 
     def all_serve():
-        assert len(ns.list("Pod")) == len(SIZES) * MAX_REPLICAS
-        return all(pod.ready() and pod.reports()[0]["mps"] and "failed" not in pod.reports()[-1] for pod in ns.pods())
+        assert len(ns.list("Pod")) == len(SIZES) * MAX_REPLICAS + 1
+        assert all(pod.ready() and "failed" not in pod.reports()[-1] for pod in ns.pods())
+        return {pod: tenant["mps"] for pod, tenant in tenants(node).items()} == {
+            pod.name: "Attached" for pod in ns.pods()
+        }
 
     wait_for(all_serve, "every pod to serve through MPS, and no failed one to be left", timeout)
     wait_for(lambda: all(pod.ready() for pod in release.pods()), "our own pods", timeout)
-    for size in SIZES:
-        ns.patch("Deployment", f"gib-{size}", {"spec": {"replicas": 0}})
-    fillers = [ns.pod(f"filler-{n}", "report(got=Gpu().can_allocate(14000)); idle()", share="all") for n in range(2)]
+    for name in ["allocator", *(f"gib-{size}" for size in SIZES)]:
+        ns.patch("Deployment", name, {"spec": {"replicas": 0}})
+    fillers = [ns.pod(f"filler-{n}", "report(got=Gpu().can_allocate(22000)); idle()", share="all") for n in range(2)]
     assert [filler.report() for filler in fillers] == [{"got": True}] * 2
     for filler in fillers:
         filler.delete()
-    wait_for(lambda: node.gpu_node()["status"]["summary"]["freeGib"] == "15,15", "all GPU memory to be free")
+    wait_for(lambda: node.gpu_node()["status"]["summary"]["freeGib"] == "23,23", "all GPU memory to be free")
     wait_node_reason(node, "Serving")
     wait_for(lambda: descriptors(pids("gpushare-keeper")[0], "/dev/nvidia") == 0, "the keeper to close its descriptors")
+    wait_for(lambda: len(pids("nvidia-cuda-mps-control")) == 2, "the extra MPS daemons to be stopped")
+    findings = wait_for(lambda: json.loads(kubectl("gpushare", "doctor", "--output=json")), "doctor to pass")[
+        "findings"
+    ]
+    assert {finding["reason"] for finding in findings if finding["status"] != "Ok"} <= {"RecentFaults"}
+    named = {event["involvedObject"]["name"] for event in ns.events("GpuQuarantined")}
+    assert all(name.startswith("bad-faulter") for name in named), named
+    ns.patch("Deployment", "allocator", {"spec": {"replicas": 1}})
+    ns.wait_ready(1, "app=allocator")
 
 
 def footprints():
@@ -93,15 +115,20 @@ def footprints():
 
 def test_nothing_is_lost_stuck_or_growing(ns, node, release, pytestconfig):
     seconds = pytestconfig.getoption("minutes") * 60
-    ns.share("all", memory="15Gi")
+    ns.share("all", memory="23Gi")
     for size in SIZES:
         ns.share(f"gib-{size}", memory=f"{size}Gi")
         ns.create(
             deployment(f"gib-{size}", 1, serving("--kernel-seconds=0.5", "--ignore-sigterm"), share=f"gib-{size}")
         )
     chaos = Chaos(ns, node, release, pytestconfig.getoption("seed"))
-    to_pods = {chaos.scale: 12, chaos.delete_a_pod: 12, chaos.kill_a_container: 3, chaos.fault_a_gpu: 1}
-    to_components = {chaos.delete_a_component: 3, chaos.kill_a_component: 1, chaos.restart_the_kubelet: 0.5}
+    to_pods = {chaos.scale: 12, chaos.delete_a_pod: 12, chaos.kill_a_container: 3}
+    to_components = {
+        chaos.delete_a_component: 3,
+        chaos.kill_a_component: 1,
+        chaos.restart_the_kubelet: 0.5,
+        chaos.empty_the_state_folder: 0.3,
+    }
 
     chaos.run(seconds * 0.5, to_pods | to_components)
     settle(ns, node, release)
@@ -113,7 +140,12 @@ def test_nothing_is_lost_stuck_or_growing(ns, node, release, pytestconfig):
     settle(ns, node, release)
     after = footprints()
 
-    print(f"\n{dict(chaos.done)}")
+    print(f"\n{dict(chaos.done)}\n{dict(chaos.bad.seen)}")
+    print(
+        f"{len(chaos.bad.failed_at)} failed allocations, after {len(chaos.bad.overruns_began)} starts of an overrunner"
+    )
+    assert chaos.bad.unexplained_failures() == []
+    assert seconds < 3 * TURN_SECONDS * len(KINDS) or set(chaos.bad.seen) == set(KINDS)
     assert after.keys() == before.keys(), "one of our processes exited by itself"
     for process, (memory, opened) in before.items():
         print(f"{process}: {memory} -> {after[process][0]} KiB, {opened} -> {after[process][1]} descriptors")

@@ -23,6 +23,6 @@ impl Options {
         let (minutes, seed) = (format!("--minutes={}", self.minutes), format!("--seed={}", self.seed));
         let command = [&*python.to_string_lossy(), "-um", "pytest", "-s", &tests.to_string_lossy(), &minutes, &seed]
             .map(String::from);
-        Ok(cluster::Options { gpus: Some("2x16".into()), command: command.into(), ..Default::default() })
+        Ok(cluster::Options { gpus: Some("2x24".into()), command: command.into(), ..Default::default() })
     }
 }

@@ -1,0 +1,87 @@
+"""Runs one bad neighbour after another beside a pod that only wants its share, and keeps the record of both."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+
+from harness import ROOT, deployment
+from harness.neighbours import ECHO, with_newer_libcuda
+
+MIB = 6000
+TURN_SECONDS = 45
+# The time in which an overrunner is stopped.
+OVERRUN_SECONDS = 15
+RUN_NEWER = with_newer_libcuda(f"{ECHO}; idle()")
+PODS = {
+    "short-processes": (f"neighbours.short_processes(1000, {MIB})", {}),
+    "overrunner": (f"neighbours.overrun({MIB})", {}),
+    "faulter": ("neighbours.fault_after(3)", {}),
+    "sixty-processes": ("neighbours.many_contexts(60)", {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": 10}),
+    "newer-libcuda": (RUN_NEWER, {}),
+    "newer-libcuda-without-hook": (RUN_NEWER, {"CUDA_INJECTION64_PATH": ""}),
+}
+KINDS = [*PODS, "program-on-the-node", "lost-gpu"]
+
+
+class BadNeighbours:
+    def __init__(self, ns, node, random):
+        self.ns, self.node = ns, node
+        self.kinds = itertools.cycle(random.sample(KINDS, len(KINDS)))
+        self.turn_ends, self.kind, self.undo = 0, None, lambda: None
+        self.seen = Counter()
+        self.overruns_began, self.failed_at = set(), set()
+        ns.share("pair", memory="7Gi", placement="SameGpu")
+        ns.create(deployment("allocator", 1, f"neighbours.allocate_and_free({MIB})", share="pair"))
+
+    def step(self):
+        self.read_logs()
+        if time.monotonic() >= self.turn_ends:
+            self.stop()
+            self.kind, self.turn_ends = next(self.kinds), time.monotonic() + TURN_SECONDS
+            self.undo = self.start(self.kind)
+
+    def stop(self):
+        self.read_logs()
+        if self.kind and (self.kind not in PODS or any(pod.status().get("containerID") for pod in self.bad_pods())):
+            self.seen[self.kind] += 1
+        self.undo()
+        self.turn_ends, self.kind, self.undo = 0, None, lambda: None
+
+    def bad_pods(self):
+        return self.ns.pods(f"app=bad-{self.kind}")
+
+    def start(self, kind):
+        """Returns the function that ends its turn."""
+        if kind == "lost-gpu":
+            self.node.gpu("lose", 0)
+            return lambda: self.node.gpu("restore", 0)
+        if kind == "program-on-the-node":
+            env = {
+                **os.environ,
+                "LD_LIBRARY_PATH": "/run/nvidia/driver/lib64",
+                "PYTHONPATH": str(ROOT / "e2e/programs"),
+            }
+            code = "import gpu; gpu.Gpu().allocate(2500); input()"
+            process = subprocess.Popen([sys.executable, "-c", code], env=env, stdin=subprocess.PIPE)
+            return lambda: process.communicate(b"\n")
+        code, env = PODS[kind]
+        self.ns.create(deployment(f"bad-{kind}", 1, code, share="pair", env=env))
+        return lambda: self.ns.delete("Deployment", f"bad-{kind}")
+
+    def read_logs(self):
+        for pod in self.ns.pods("app in (allocator, bad-overrunner)"):
+            lines = (pod.logs() + pod.logs(previous=True)).splitlines()
+            for report in (json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}")):
+                if "began" in report:
+                    self.overruns_began.add(report["began"])
+                elif report.get("code") == 2 and pod.name.startswith("allocator"):
+                    self.failed_at.add(report["at"])
+
+    def unexplained_failures(self):
+        """The times at which the allocator was refused memory, other than just after an overrunner's start."""
+        began = self.overruns_began
+        return sorted(at for at in self.failed_at if not any(0 <= at - start <= OVERRUN_SECONDS for start in began))
