@@ -221,8 +221,8 @@ spec:
                       type: array
                     recentFaults:
                       description: >-
-                        The faults that broke the GPU's pods in the last hour, and its hardware
-                        failures, since the device plugin started.
+                        The GPU's faults and hardware failures in the last hour, counted since the
+                        device plugin started.
                       format: uint32
                       minimum: 0.0
                       type: integer
@@ -301,8 +301,8 @@ spec:
                             type: integer
                           quarantine:
                             description: |-
-                              Suspect: it is on an MPS server of its own until the cause of repeated faults is known and its turn to go back has
-                              come. Quarantined: its pod was shown to fault the GPU, or replaces one that was, and stays on a server of its own.
+                              Suspect: it is on an MPS server of its own for now, because the GPU's faults repeated. Quarantined: its pod was
+                              shown to fault a GPU, or replaces one that was, and stays on a server of its own.
                             enum:
                             - Suspect
                             - Quarantined

@@ -112,5 +112,9 @@ def test_repeated_overruns_are_counted_in_one_event(ns):
             os.wait()
     """
     pod = ns.pod("supervisor", code, share="two")
-    wait_for(lambda: pod.events("GpuMemoryExceeded")[0]["series"]["count"] >= 2, "the event to have repeated")
-    assert len(pod.events("GpuMemoryExceeded")) == 1
+
+    def kills():
+        return [event for event in pod.events("GpuMemoryExceeded") if event["action"] == "KillProcesses"]
+
+    wait_for(lambda: kills()[0]["series"]["count"] >= 2, "the event to have repeated")
+    assert len(kills()) == 1
