@@ -21,11 +21,8 @@ mod variables;
 
 use gpushare_api::{
     names::{
-<<<<<<< HEAD
-        EVICTION_MARKER_RESOURCE, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, RECORD_ANNOTATION, SHARE_LABEL,
-=======
-        NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, QUARANTINED_ANNOTATION, RECORD_ANNOTATION, SHARE_LABEL,
->>>>>>> 24dd0b2 (Contain a bad pod: its held memory, overruns, contexts, faults and libcuda)
+        EVICTION_MARKER_RESOURCE, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, QUARANTINED_ANNOTATION,
+        RECORD_ANNOTATION, SHARE_LABEL,
     },
     pod,
     record::{AdmittedShare, Record},
