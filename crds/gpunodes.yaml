@@ -314,9 +314,9 @@ spec:
                             nullable: true
                             type: string
                           usedMib:
-                            description: >-
-                              The GPU memory in use by all of the container's processes, rounded, and a few
-                              seconds old.
+                            description: |-
+                              The GPU memory in use by all of the container's processes, rounded. It is a few seconds old, or as old as
+                              slowUsage says.
                             format: uint64
                             minimum: 0.0
                             type: integer
@@ -352,6 +352,33 @@ spec:
                 description: "How the driver reaches a container: Runtime, CDI or Mounts."
                 nullable: true
                 type: string
+              slowUsage:
+                description: "In a large cluster: how old the usage figures here can be, and where live ones are."
+                nullable: true
+                properties:
+                  intervalSeconds:
+                    description: The time between two writes in which only usage has changed.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  namespace:
+                    description: The namespace of the device plugin's pod.
+                    type: string
+                  pod:
+                    description: The name of that pod.
+                    type: string
+                  port:
+                    description: The port on which it serves the live figures, at /gpus.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 0.0
+                    type: integer
+                required:
+                - intervalSeconds
+                - namespace
+                - pod
+                - port
+                type: object
               summary:
                 description: The GPUs at a glance.
                 nullable: true

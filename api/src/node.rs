@@ -60,6 +60,9 @@ pub struct GpuNodeStatus {
     /// for shares fixes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fixed_mode: Option<Mode>,
+    /// In a large cluster: how old the usage figures here can be, and where live ones are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slow_usage: Option<SlowUsage>,
     /// The GPUs at a glance.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
@@ -79,6 +82,22 @@ impl GpuNodeStatus {
         let ready = condition::find(&self.conditions, condition::READY);
         ready.is_some_and(|ready| ready.reason.parse() == Ok(NodeReadyReason::PluginGone))
     }
+}
+
+/// Where a device plugin serves its GpuNode's `status.gpus` as they are at that moment, as JSON.
+pub const GPUS_PATH: &str = "/gpus";
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SlowUsage {
+    /// The time between two writes in which only usage has changed.
+    pub interval_seconds: u64,
+    /// The namespace of the device plugin's pod.
+    pub namespace: String,
+    /// The name of that pod.
+    pub pod: String,
+    /// The port on which it serves the live figures, at /gpus.
+    pub port: u16,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -202,7 +221,8 @@ pub struct Tenant {
     /// Why the cap is not the one that was asked for, or is not known to be safe.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_message: Option<String>,
-    /// The GPU memory in use by all of the container's processes, rounded, and a few seconds old.
+    /// The GPU memory in use by all of the container's processes, rounded. It is a few seconds old, or as old as
+    /// slowUsage says.
     pub used_mib: u64,
     /// The most GPU memory that the container was seen to use, rounded.
     pub peak_mib: u64,

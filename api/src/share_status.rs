@@ -71,7 +71,8 @@ pub struct RunningPod {
     /// Why the cap is not the one that was asked for, or is not known to be safe.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_message: Option<String>,
-    /// The GPU memory in use by all of the container's processes, rounded, and up to half a minute old.
+    /// The GPU memory in use by all of the container's processes, rounded. It is up to half a minute old, and
+    /// minutes in a large cluster.
     pub used_mib: u64,
     /// The most GPU memory that the container was seen to use, rounded.
     pub peak_mib: u64,

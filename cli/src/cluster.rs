@@ -189,6 +189,20 @@ impl Cluster {
         }
     }
 
+    /// What a pod serves as JSON at `path`, through the API server's proxy.
+    pub async fn get_from_pod<T: DeserializeOwned>(
+        &self,
+        namespace: &str,
+        pod: &str,
+        port: u16,
+        path: &str,
+    ) -> Result<T> {
+        let (namespace, pod) = (name(namespace).map_err(|why| anyhow!(why))?, name(pod).map_err(|why| anyhow!(why))?);
+        let pods = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
+        let request = pods.get_subresource(&format!("proxy{path}"), &format!("{pod}:{port}"))?;
+        Ok(self.client.request(request).await?)
+    }
+
     pub async fn list<K>(&self, api: Api<K>, which: ListParams) -> Result<Listed<K>>
     where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,

@@ -10,6 +10,9 @@ pub struct Config {
     /// The name of this node.
     #[arg(long, env = "NODE_NAME")]
     pub node_name: String,
+    /// The name of this pod.
+    #[arg(long, env = "HOSTNAME", default_value = "")]
+    pub pod_name: String,
     #[command(flatten)]
     pub state_dir: StateDir,
     #[command(flatten)]

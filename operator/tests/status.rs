@@ -1,5 +1,7 @@
 //! A share's status, from pods and GpuNodes as the watches deliver them.
 
+use std::collections::HashSet;
+
 use gpushare_api::{GpuNode, share_status::GpuShareStatus};
 use gpushare_operator::{
     controllers::{Index, share::ShareIndex},
@@ -90,6 +92,45 @@ fn use_is_written_sparingly_trouble_at_once_and_nothing_when_idle() {
     fixture.gpu(json!({"health": "Faulted"}), &[("a", 200, "Attached")]);
     assert_eq!(fixture.reason(), "GpuUnhealthy");
     assert!(!fixture.writes_after(3600));
+}
+
+#[test]
+fn busy_shares_take_turns_to_write_their_usage_and_news_does_not_wait() {
+    let mut fixture = Fixture::new();
+    let names: Vec<_> = (0..100).map(|number| format!("s{number}")).collect();
+    let store = |fixture: &mut Fixture, name: &str, status: &GpuShareStatus| {
+        let share = json!({"metadata": {}, "spec": {"memory": "4Gi"}, "status": status});
+        fixture.index.set_share(&Key::new("ns", name), Some(from_value(share).unwrap()));
+    };
+    let of_share = |name: &str| {
+        let record = json!({"share": {"name": name, "spec": {"memory": "4Gi"}}}).to_string();
+        json!({"metadata": {"annotations": {"gpushare.dev/admitted": record}}})
+    };
+    for name in &names {
+        store(&mut fixture, name, &GpuShareStatus::default());
+        fixture.pod(name, of_share(name));
+    }
+    // Every pod's use changes every second. Returns the shares that are written.
+    let tick = |fixture: &mut Fixture, second: i64| -> Vec<String> {
+        fixture.gpu(json!({}), &Vec::from_iter(names.iter().map(|name| (name.as_str(), second as u64, "Attached"))));
+        let (dirty, now) = (fixture.index.take_dirty(), Timestamp::from_second(second).unwrap());
+        let write = |key: Key| {
+            let update = fixture.index.next_update(&key, now)?;
+            store(fixture, &key.name, &update.status);
+            Some(key.name)
+        };
+        dirty.into_iter().filter_map(write).collect()
+    };
+    tick(&mut fixture, 0);
+
+    let batches: Vec<_> = (100..110).map(|second| tick(&mut fixture, second)).collect();
+    assert!(batches.iter().all(|batch| batch.len() == 10), "{batches:?}");
+    assert_eq!(batches.concat().into_iter().collect::<HashSet<_>>().len(), names.len());
+
+    let written = tick(&mut fixture, 200);
+    let queued = names.iter().find(|name| !written.contains(name)).unwrap();
+    fixture.pod("new", of_share(queued));
+    assert!(tick(&mut fixture, 201).contains(queued));
 }
 
 #[test]

@@ -14,6 +14,8 @@ rules:
   # Its GpuNode. The policy below keeps it from any other.
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [get, create]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes/status], verbs: [patch]}
+  # It counts the GpuNodes, to write its usage less often in a large cluster.
+  - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [list]}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

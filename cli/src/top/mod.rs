@@ -1,7 +1,8 @@
 //! `kubectl gpushare top`. It reads pods and GpuNodes, or GpuShares if the user may not list GpuNodes. [`report`] turns
-//! them into rows, and [`draw`] into bars and tables.
+//! them into rows, and [`draw`] into bars and tables. In a large cluster `live` first asks the plugins for their usage.
 
 mod draw;
+mod live;
 mod report;
 
 use std::time::Duration;
@@ -81,11 +82,14 @@ async fn gather(cluster: &Cluster, node: Option<&str>) -> Result<Overview> {
     let namespace = (!cluster.all_namespaces).then(|| cluster.namespace());
     let pods = async |phases| cluster.list_where(cluster.in_scope(), all().fields(phases), pods::asks_for_gpu).await;
     let mut report = match cluster.list(cluster.all_objects(), named(node)).await? {
-        Ok(nodes) => {
+        Ok(mut nodes) => {
             if let (Some(node), []) = (node, &nodes[..]) {
                 bail!("gpushare has no node {node}: `kubectl get gpunodes` lists those that it has");
             }
-            Overview::of_nodes(&nodes, pods("status.phase=Pending").await?, namespace)
+            let note = live::refresh(cluster, &mut nodes, namespace).await;
+            let mut report = Overview::of_nodes(&nodes, pods("status.phase=Pending").await?, namespace);
+            report.notes.extend(note);
+            report
         }
         Err(ListError::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),
         Err(ListError::Forbidden) => match cluster.list(cluster.in_scope(), all()).await? {

@@ -1,11 +1,12 @@
 //! Serves Prometheus metrics. They are built from the state at each scrape, so a pod's series disappear with the pod.
+//! The same port serves the readiness probe, and live figures for `kubectl gpushare top`.
 
 use std::{fmt, sync::Arc};
 
-use axum::{Router, http::StatusCode, routing::get};
+use axum::{Json, Router, http::StatusCode, routing::get};
 use gpushare_api::{
     net::all_interfaces,
-    node::{GpuNodeStatus, Health, Quarantine},
+    node::{GPUS_PATH, GpuNodeStatus, Health, Quarantine},
 };
 use gpushare_node::allocation::AllocationId;
 use k8s_openapi::jiff::Timestamp;
@@ -149,6 +150,13 @@ pub async fn serve(plugin: Arc<Plugin>, stored: watch::Receiver<GpuNodeStatus>) 
     let state = plugin.state.subscribe();
     let readiness =
         async move || if state.borrow().has_served { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let live = (plugin.clone(), stored.clone());
+    let gpus = move || {
+        let (plugin, stored) = &live;
+        let default_percent = plugin.config.default_compute_limit_percent;
+        let status = status::build(&plugin.state.borrow(), default_percent, &stored.borrow(), Timestamp::now());
+        std::future::ready(Json(status.gpus))
+    };
     let scrape = move || {
         let (state, config) = (plugin.state.borrow(), &plugin.config);
         let status = status::build(&state, config.default_compute_limit_percent, &stored.borrow(), Timestamp::now());
@@ -156,7 +164,8 @@ pub async fn serve(plugin: Arc<Plugin>, stored: watch::Receiver<GpuNodeStatus>) 
         let typed = text.map(|text| ([("content-type", "text/plain; version=0.0.4; charset=utf-8")], text));
         std::future::ready(typed.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR))
     };
-    Ok(axum::serve(listener, Router::new().route("/metrics", get(scrape)).route("/readyz", get(readiness))).await?)
+    let routes = Router::new().route("/metrics", get(scrape)).route("/readyz", get(readiness));
+    Ok(axum::serve(listener, routes.route(GPUS_PATH, get(gpus))).await?)
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ pub mod event_text;
 pub mod events;
 pub mod metrics;
 mod missing;
+mod pacing;
 mod sharing;
 pub mod status;
 pub mod writer;

@@ -107,6 +107,7 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
         driver_version: state.driver.clone().and_then(Result::ok),
         injection: state.injection.as_ref().map(|plan| plan.method.name().into()),
         fixed_mode: state.only_mode(),
+        slow_usage: None,
         summary: Some(summary),
         gpus,
     }
@@ -196,13 +197,17 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
 }
 
 /// The status without the usage figures, whose changes are written less often than the rest. Process counts stay on a
-/// GPU that has few contexts left, because there they decide whether a pod fits.
+/// GPU that has few contexts left, because there they decide whether a pod fits. So does a share's bypassing MPS.
 pub fn without_usage(mut status: GpuNodeStatus) -> GpuNodeStatus {
+    status.slow_usage = None;
     for gpu in &mut status.gpus {
         let taken: u32 = gpu.tenants.iter().map(|tenant| tenant.processes.max(1)).sum();
         (gpu.contexts, gpu.external_mib) = (0, 0);
         for tenant in &mut gpu.tenants {
-            (tenant.used_mib, tenant.peak_mib, tenant.mps) = Default::default();
+            (tenant.used_mib, tenant.peak_mib) = (0, 0);
+            if tenant.mps != Attachment::Outside || tenant.limit_gib.is_none() {
+                tenant.mps = Attachment::Idle;
+            }
             tenant.processes *= u32::from(taken >= NEARLY_ALL_CONTEXTS);
         }
     }
@@ -241,7 +246,8 @@ mod tests {
     fn small_changes_of_use_and_the_passing_of_time_change_nothing() {
         let before = first(&with_use(1030, 0));
         assert_eq!(build(&with_use(1020, 0), 50, &before, Timestamp::MAX), before);
-        assert_eq!(without_usage(first(&with_use(3000, 0))), without_usage(before));
+        assert_eq!(without_usage(first(&with_use(3000, 0))), without_usage(before.clone()));
+        assert_ne!(without_usage(first(&with_use(1030, 1))), without_usage(before));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use anyhow::Context;
 use gpushare_api::{
     GpuNode,
     condition::{self, READY},
-    node::{GpuNodeStatus, KEEPER_UP_TO_DATE},
+    node::{GpuNodeStatus, KEEPER_UP_TO_DATE, SlowUsage},
 };
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::OwnerReference, jiff::Timestamp};
 use kube::{
@@ -20,15 +20,13 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{missing, status};
+use super::{missing, pacing::UsagePacing, status};
 use crate::state::{Plugin, State};
 
 const FIELD_MANAGER: &str = "gpushare-plugin";
 /// For the condition `Ready` alone. With the other manager, such a write would remove the rest of the status.
 const CLOSING_FIELD_MANAGER: &str = "gpushare-plugin-closing";
 const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(100);
-/// Between two writes in which only the containers' usage has changed.
-const USAGE_WRITE_INTERVAL: Duration = Duration::from_secs(5);
 /// Between two reads, which notice a GpuNode that was deleted or edited.
 const READ_INTERVAL: Duration = Duration::from_secs(15);
 const API_TIMEOUT: Duration = Duration::from_secs(10);
@@ -43,7 +41,8 @@ pub async fn keep_written(plugin: Arc<Plugin>, stored: watch::Sender<GpuNodeStat
     let mut changes = plugin.state.subscribe();
     changes.wait_for(is_ready_to_write).await?;
     let api = Api::all(plugin.client.clone());
-    let mut writer = Writer { plugin, api, stored, next_read: Instant::now(), next_usage_write: Instant::now() };
+    let pacing = UsagePacing::new(&plugin.config.node_name, Instant::now());
+    let mut writer = Writer { plugin, api, stored, next_read: Instant::now(), pacing };
     loop {
         changes.mark_unchanged();
         match timeout(API_TIMEOUT, writer.sync()).await.context("the API server did not answer").flatten() {
@@ -68,7 +67,7 @@ struct Writer {
     api: Api<GpuNode>,
     stored: watch::Sender<GpuNodeStatus>,
     next_read: Instant,
-    next_usage_write: Instant,
+    pacing: UsagePacing,
 }
 
 impl Writer {
@@ -85,6 +84,7 @@ impl Writer {
             status.conditions.retain(|condition| condition.type_ != KEEPER_UP_TO_DATE);
             self.stored.send_replace(status);
             self.next_read = now + READ_INTERVAL;
+            self.pacing.refresh(&self.api, now).await;
         }
 
         let stored = self.stored.borrow().clone();
@@ -94,14 +94,19 @@ impl Writer {
         let mut wanted = status::build(&self.plugin.state.borrow(), default_percent, &stored, Timestamp::now());
         // The API server decides the order of a list that two managers write.
         wanted.conditions.sort_by_key(|new| stored.conditions.iter().position(|old| old.type_ == new.type_).ok_or(()));
+        wanted.slow_usage = self.pacing.slow_interval().map(|interval| SlowUsage {
+            interval_seconds: interval.as_secs(),
+            namespace: self.plugin.client.default_namespace().into(),
+            pod: config.pod_name.clone(),
+            port: config.metrics_port,
+        });
         if wanted == stored {
             return Ok(self.next_read);
         }
-        if status::without_usage(wanted.clone()) == status::without_usage(stored.clone()) {
-            if now < self.next_usage_write {
-                return Ok(self.next_usage_write.min(self.next_read));
-            }
-            self.next_usage_write = now + USAGE_WRITE_INTERVAL;
+        if status::without_usage(wanted.clone()) == status::without_usage(stored.clone())
+            && let Err(turn) = self.pacing.take_turn(now)
+        {
+            return Ok(turn.min(self.next_read));
         }
         if let Err(error) = self.apply(FIELD_MANAGER, json!(wanted)).await {
             // A rollback restores the older CRD first, and that refuses this release's fields. The node must still close.

@@ -7,10 +7,12 @@ import traceback
 from harness import Api, Namespace
 from results import Results, arguments
 
-from . import admission, memory, recovery, room, scale, start
+from . import admission, busy, memory, recovery, room, scale, start
 
-# `scale` comes last, since its pods and nodes stay.
-PARTS = {part.__name__.rpartition(".")[2]: part.measure for part in (admission, start, room, memory, recovery, scale)}
+# `scale` and `busy` come last, since their pods and nodes stay.
+PARTS = {
+    part.__name__.rpartition(".")[2]: part.measure for part in (admission, start, room, memory, recovery, scale, busy)
+}
 
 
 def main() -> int:

@@ -23,9 +23,10 @@ def _ready_status() -> Object:
 
 
 class FakeNodes:
-    def __init__(self, ns: Namespace) -> None:
-        self.ns, self.size = ns, 0
-        for share in range(SHARES):
+    def __init__(self, ns: Namespace, shares: int = SHARES, pods_per_node: int = PODS_PER_NODE) -> None:
+        self.ns, self.size, self._shares, self._pods_per_node = ns, 0, shares, pods_per_node
+        self._gpus: dict[str, list[Object]] = {}
+        for share in range(shares):
             ns.share(f"share-{share}", memory="8Gi")
         pod = ns.pod("pattern", share="share-0").wait_ready()
         self._pod_status = pod.get()["status"]
@@ -38,15 +39,18 @@ class FakeNodes:
         self._tenant = wait_for(tenant, "the node's report of the pod")
         pod.delete()
 
+    def _name(self, node: int) -> str:
+        return f"{self.ns.name}-{node}"
+
     def _add_node(self, first: int) -> None:
-        api, name = self.ns.api, f"absent-{first // PODS_PER_NODE}"
+        api, name = self.ns.api, self._name(first // self._pods_per_node)
         api.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": _ready_status()})
         gpus = [
             gpu | {"uuid": f"{gpu['uuid'][:-5]}{first:05}", "mode": "Shared", "tenants": []}
             for gpu in self._node_status["gpus"]
         ]
-        for number in range(first, first + PODS_PER_NODE):
-            pod, share = f"pod-{number}", f"share-{number % SHARES}"
+        for number in range(first, first + self._pods_per_node):
+            pod, share = f"pod-{number}", f"share-{number % self._shares}"
             template = pod_template(share=share, nodeName=name, tolerations=[{"operator": "Exists"}])
             template["metadata"]["name"] = pod
             uid = self.ns.create({"apiVersion": "v1", "kind": "Pod", **template})["metadata"]["uid"]
@@ -54,12 +58,19 @@ class FakeNodes:
             gpus[number % len(gpus)]["tenants"].append(self._tenant | {"pod": pod, "podUid": uid, "share": share})
         api.create({"apiVersion": "gpushare.dev/v1alpha1", "kind": "GpuNode", "metadata": {"name": name}, "spec": {}})
         api.patch("GpuNode", f"{name}/status", {"status": self._node_status | {"gpus": gpus}})
+        self._gpus[name] = gpus
+
+    def set_usage(self, node: int, used_mib: int) -> None:
+        gpus = self._gpus[self._name(node)]
+        for gpu in gpus:
+            gpu["tenants"] = [tenant | {"usedMib": used_mib, "peakMib": used_mib} for tenant in gpu["tenants"]]
+        self.ns.api.patch("GpuNode", f"{self._name(node)}/status", {"status": {"gpus": gpus}})
 
     def grow(self, size: int) -> None:
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(self._add_node, range(self.size, size, PODS_PER_NODE)))
-        for node in range(size // PODS_PER_NODE):
-            self.ns.api.patch("Node", f"absent-{node}/status", {"status": _ready_status()})
+            list(pool.map(self._add_node, range(self.size, size, self._pods_per_node)))
+        for node in range(size // self._pods_per_node):
+            self.ns.api.patch("Node", f"{self._name(node)}/status", {"status": _ready_status()})
         self.size = size
         self.wait_for_running(size)
 

@@ -316,9 +316,9 @@ spec:
                       nullable: true
                       type: string
                     usedMib:
-                      description: >-
-                        The GPU memory in use by all of the container's processes, rounded, and up to
-                        half a minute old.
+                      description: |-
+                        The GPU memory in use by all of the container's processes, rounded. It is up to half a minute old, and
+                        minutes in a large cluster.
                       format: uint64
                       minimum: 0.0
                       type: integer

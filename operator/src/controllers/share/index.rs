@@ -19,6 +19,7 @@ use super::{
     gpus::{ContainerGpu, MemoryByModel, NodeGpus},
     pod::SharePod,
     status::{self, PodCounts, PodWithGpus, StatusInput, StoredShare},
+    usage_queue::UsageQueue,
 };
 use crate::{controllers::runner::Index, watch::Key};
 
@@ -34,6 +35,7 @@ pub struct ShareIndex {
     memory: MemoryByModel,
     memory_changed: bool,
     dirty: HashSet<Key>,
+    usage_queue: UsageQueue,
 }
 
 #[derive(Default)]
@@ -135,10 +137,14 @@ impl ShareIndex {
         if status == share.status {
             return None;
         }
-        let is_recent = entry.written.is_some_and(|written| now < written + USAGE_INTERVAL);
-        if is_recent && without_usage(&status) == without_usage(&share.status) {
-            self.dirty.insert(key.clone());
-            return None;
+        if without_usage(&status) == without_usage(&share.status) {
+            if entry.written.is_some_and(|written| now < written + USAGE_INTERVAL) {
+                self.dirty.insert(key.clone());
+                return None;
+            }
+            if !self.usage_queue.take_turn(key) {
+                return None;
+            }
         }
         let uid = share.uid.clone();
         self.shares.get_mut(key)?.written = Some(now);
@@ -230,12 +236,14 @@ impl Index for ShareIndex {
                 }
             }
         }
+        self.dirty.extend(self.usage_queue.release().into_iter().filter(|key| self.shares.contains_key(key)));
         self.dirty.drain().collect()
     }
 }
 
 fn without_usage(status: &GpuShareStatus) -> GpuShareStatus {
     let mut status = status.clone();
-    status.pods.iter_mut().for_each(|pod| (pod.used_mib, pod.peak_mib) = (0, 0));
+    // A process outside MPS is also in `problem`.
+    status.pods.iter_mut().for_each(|pod| (pod.used_mib, pod.peak_mib, pod.mps) = Default::default());
     status
 }
