@@ -4,6 +4,23 @@ use k8s_openapi::api::core::v1::{Container, EnvVar, Pod};
 
 use crate::names::{COMPUTE_LIMIT_ANNOTATION, PLANNED_GPU_ANNOTATION};
 
+const MAX_MESSAGE_CHARS: usize = 600;
+
+/// Why a pod is not running, in the words of its scheduler or its kubelet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WaitingState {
+    pub reason: String,
+    pub message: String,
+}
+
+impl WaitingState {
+    /// Messages quote users' text and are printed in a terminal, so this shortens them and replaces control characters.
+    pub fn new(reason: &str, message: &str) -> Self {
+        let printable = message.chars().map(|c| if c.is_control() { ' ' } else { c });
+        Self { reason: reason.into(), message: printable.take(MAX_MESSAGE_CHARS).collect() }
+    }
+}
+
 /// Every container of the pod, in the order in which the kubelet allocates devices.
 pub fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers))

@@ -4,7 +4,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{compute_limit::Safety, node::Attachment};
+use crate::{
+    compute_limit::Safety,
+    node::{Attachment, Gpu, Tenant},
+};
 
 /// The most entries in each list of a status, which keeps it small however many pods the share has.
 pub const MAX_LISTED: usize = 50;
@@ -84,6 +87,28 @@ pub struct RunningPod {
     /// What is wrong with the container or its GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+}
+
+impl RunningPod {
+    /// The entry of a share's container on `gpu`, with no problem noted. `None` for a container with a whole GPU.
+    pub fn of(node: &str, gpu: &Gpu, tenant: &Tenant) -> Option<Self> {
+        Some(Self {
+            name: tenant.pod.clone(),
+            container: tenant.container.clone(),
+            node: node.into(),
+            gpu: gpu.uuid.clone(),
+            model: gpu.model.clone(),
+            limit_gib: tenant.limit_gib?,
+            compute_limit_percent: tenant.compute_limit_percent,
+            compute_limit_safety: tenant.compute_limit_safety,
+            compute_limit_message: tenant.compute_limit_message.clone(),
+            used_mib: tenant.used_mib,
+            peak_mib: tenant.peak_mib,
+            mps: tenant.mps,
+            outdated: false,
+            problem: None,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

@@ -2,7 +2,7 @@
 
 use gpushare_api::{
     names::{MEMORY_RESOURCE, WHOLE_RESOURCE},
-    pod,
+    pod::{self, WaitingState},
     record::Record,
 };
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
@@ -35,13 +35,6 @@ pub fn share(pod: &Pod) -> Option<String> {
 pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     let lists = pod.status.iter().flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
     lists.flatten().flatten()
-}
-
-/// Why a pod is not running, in the words of its scheduler or its kubelet.
-#[derive(Debug, PartialEq)]
-pub struct WaitingState {
-    pub reason: String,
-    pub message: String,
 }
 
 /// The reasons of a [`WaitingState`] that is a normal step in a pod's start.

@@ -1,5 +1,6 @@
 //! Checks the cluster-wide parts: the chart, the operator, its webhook and the scheduler.
 
+use gpushare_api::pod::WaitingState;
 use gpushare_api::record::Record;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
 use kube::ResourceExt;
@@ -8,10 +9,7 @@ use super::{
     facts::{Facts, is_component},
     finding::{Check, Finding},
 };
-use crate::{
-    cluster::ListError,
-    pods::{self, WaitingState},
-};
+use crate::{cluster::ListError, pods};
 
 const RESTORE: &str = "run `helm upgrade` on the release, which puts it back";
 

@@ -5,7 +5,7 @@ use gpushare_api::{
     compute_limit::Safety,
     names::{MEMORY_RESOURCE, PIPE_DIRECTORY_ENV, SHARE_LABEL, SIDECAR_CONTAINER},
     node::{Attachment, Health},
-    pod,
+    pod::{self, WaitingState},
     reason::EventReason,
     record::Record,
     share_status::RunningPod,
@@ -17,10 +17,7 @@ use super::{
     facts::{Facts, TargetPod, latest},
     finding::{Check, Finding},
 };
-use crate::{
-    pods::{self, WaitingState},
-    top::suggested_gib,
-};
+use crate::{pods, top::suggested_gib};
 
 const POD: Check = Check::Pod;
 
@@ -123,20 +120,8 @@ fn containers(facts: &Facts, pod: &Pod) -> Vec<RunningPod> {
     let tenants = gpus.flat_map(|gpu| gpu.tenants.iter().map(move |tenant| (gpu, tenant)));
     let own = tenants.filter(|(_, tenant)| pod.metadata.uid.as_ref() == Some(&tenant.pod_uid));
     own.filter_map(|(gpu, tenant)| {
-        Some(RunningPod {
-            container: tenant.container.clone(),
-            gpu: gpu.uuid.clone(),
-            model: gpu.model.clone(),
-            limit_gib: tenant.limit_gib?,
-            compute_limit_percent: tenant.compute_limit_percent,
-            compute_limit_safety: tenant.compute_limit_safety,
-            compute_limit_message: tenant.compute_limit_message.clone(),
-            used_mib: tenant.used_mib,
-            peak_mib: tenant.peak_mib,
-            mps: tenant.mps,
-            problem: (gpu.health != Health::Healthy).then(|| format!("its GPU is {:?}", gpu.health)),
-            ..RunningPod::default()
-        })
+        let problem = (gpu.health != Health::Healthy).then(|| format!("its GPU is {:?}", gpu.health));
+        Some(RunningPod { problem, ..RunningPod::of(pods::node(pod).unwrap_or_default(), gpu, tenant)? })
     })
     .collect()
 }

@@ -7,16 +7,13 @@ use gpushare_api::{
     condition::{self, READY},
     names::MEMORY_RESOURCE,
     node::{Attachment, Gpu, Health, Mode, Quarantine},
-    pod,
+    pod::{self, WaitingState},
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use crate::{
-    cluster::Listed,
-    pods::{self, WaitingState},
-};
+use crate::{cluster::Listed, pods};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Overview {

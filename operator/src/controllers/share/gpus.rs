@@ -82,23 +82,8 @@ impl NodeGpus {
                 node.memory.add(&gpu_model::normalize(&gpu.model), LargestGib { free, possible: gpu.shareable_gib });
             }
             for tenant in &gpu.tenants {
-                let Some(limit_gib) = tenant.limit_gib else { continue };
-                let entry = RunningPod {
-                    name: tenant.pod.clone(),
-                    container: tenant.container.clone(),
-                    node: name.into(),
-                    gpu: gpu.uuid.clone(),
-                    model: gpu.model.clone(),
-                    limit_gib,
-                    compute_limit_percent: tenant.compute_limit_percent,
-                    compute_limit_safety: tenant.compute_limit_safety,
-                    compute_limit_message: tenant.compute_limit_message.clone(),
-                    used_mib: tenant.used_mib,
-                    peak_mib: tenant.peak_mib,
-                    mps: tenant.mps,
-                    outdated: false,
-                    problem: plugin_is_gone.then(|| PLUGIN_GONE.into()).or_else(|| problem(gpu, tenant)),
-                };
+                let Some(mut entry) = RunningPod::of(name, gpu, tenant) else { continue };
+                entry.problem = plugin_is_gone.then(|| PLUGIN_GONE.into()).or_else(|| problem(gpu, tenant));
                 let (pod_uid, is_healthy) = (tenant.pod_uid.clone(), gpu.health == Health::Healthy);
                 let containers = node.containers.entry(Key::new(&tenant.namespace, &tenant.pod)).or_default();
                 containers.reserve_exact(1);

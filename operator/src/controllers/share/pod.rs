@@ -4,13 +4,12 @@ use std::collections::HashMap;
 
 use gpushare_api::{
     names::MEMORY_RESOURCE,
-    pod,
+    pod::{self, WaitingState},
     reason::WaitingReason,
     record::{AdmittedShare, Record},
 };
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 
-const MAX_MESSAGE_CHARS: usize = 600;
 /// The kubelet's reason for a container that waits for the init containers before it.
 const INITIALIZING: &str = "PodInitializing";
 
@@ -21,20 +20,6 @@ pub struct SharePod {
     pub node: Option<String>,
     /// Why its GPU containers have not all started.
     pub waiting: Option<WaitingState>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct WaitingState {
-    pub reason: String,
-    pub message: String,
-}
-
-impl WaitingState {
-    pub fn new(reason: &str, message: &str) -> Self {
-        // Messages quote users' text and are printed in a terminal, so control characters are replaced.
-        let printable = message.chars().map(|c| if c.is_control() { ' ' } else { c });
-        Self { reason: reason.into(), message: printable.take(MAX_MESSAGE_CHARS).collect() }
-    }
 }
 
 impl SharePod {

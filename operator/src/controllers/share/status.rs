@@ -5,6 +5,7 @@ use gpushare_api::{
     condition::{READY, Verdict},
     names::{ENABLED_LABEL, SHARE_LABEL},
     node::Attachment,
+    pod::WaitingState,
     reason::{ShareReadyReason, WaitingReason},
     share_status::{GpuShareStatus, MAX_LISTED, RunningPod, WaitingPod},
 };
@@ -12,7 +13,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{
     gpus::{ContainerGpu, MemoryByModel},
-    pod::{SharePod, WaitingState},
+    pod::SharePod,
 };
 
 const MAX_SUMMARISED: usize = 4;
