@@ -34,6 +34,7 @@ driver:
   cdiKind: nvidia.com/gpu
   # NVIDIA's GPU Operator manages the driver. Before it replaces one, it then evicts gpushare's GPU pods and waits for
   # the plugin to leave. The plugin runs only on nodes labelled nvidia.com/gpu.deploy.client=true, as 26.7 labels them.
+  # The GPU Operator needs its own value driver.upgradePolicy.gpuPodDeletion.deleteEmptyDir=true for that.
   gpuOperator: false
 
 # What a GpuShare gets for the fields that it leaves out.
@@ -50,7 +51,7 @@ workloads:
   # For the taints of your GPU nodes.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-  # For pods that name none. Set it where the NVIDIA runtime is not the nodes' default: on k3s it is nvidia.
+  # For pods that name none. Set it to use the NVIDIA runtime where that is not the nodes' default.
   runtimeClassName: ""
 
 # The container that admission adds to each share pod.

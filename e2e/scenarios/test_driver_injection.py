@@ -133,6 +133,21 @@ def test_a_new_gpu_operators_runtime_refuses_a_bare_uuid_so_it_is_asked_to_gener
     assert "unresolvable CDI devices" in bare.wait_phase("Failed").status()["state"]["terminated"]["message"]
 
 
+def test_a_cdi_spec_that_the_runtime_would_refuse_is_not_used(node, set_up):
+    set_up(spec="--cdi-spec")
+    spec = (SPECS / "nvidia.json").read_text()
+
+    def wait_method(method):
+        wait_for(lambda: node.gpu_node()["status"]["injection"] == method, f"the plugin to choose {method}")
+
+    for file, text in [("nvidia.yaml", spec), ("nvidia.json", spec.replace("nvidia-uvm-tools", "nvidia-modeset"))]:
+        wait_method("CDI")
+        (SPECS / file).write_text(text)
+        wait_method("Mounts")
+        (SPECS / file).unlink()
+        (SPECS / "nvidia.json").write_text(spec)
+
+
 def test_a_node_is_not_ready_while_the_chosen_method_cannot_work(ns, node, set_up):
     set_up(spec="--cdi-spec", injection="CDI", runtime_class="nvidia")
     spec = (SPECS / "nvidia.json").read_text()

@@ -1,10 +1,11 @@
 """Does to a node what NVIDIA's GPU Operator 26.7 does when its driver pod restarts, and when it upgrades the driver."""
 
+import re
 from pathlib import Path
 
 import pytest
 
-from harness import wait_for
+from harness import ROOT, kubectl, wait_for
 from harness.tenants import assert_unharmed, pids, server, wait_node_reason
 
 pytestmark = pytest.mark.cluster(gpus="2x16", install=False, exclusive=True)
@@ -61,10 +62,17 @@ def test_an_upgrade_evicts_the_gpu_pods_and_then_nothing_holds_the_driver(ns, no
     evicted = [pod for pod in ns.pods() if uses_a_gpu(pod)]
     assert {pod.name for pod in evicted} == {"shared", "whole"}
     for pod in evicted:
-        pod.delete(grace=1)
+        ns.patch("Pod", pod.name, {"metadata": {"labels": {"uses-a-gpu": "true"}}})
+    # It evicts with the code of `kubectl drain`, whose flag for emptyDir volumes is one of its values.
+    drain = ["drain", node.name, "--pod-selector=uses-a-gpu", "--force", "--grace-period=1"]
+    assert "local storage" in kubectl(*drain, fails=True)
+    [recipe] = re.findall(r"deleteEmptyDir: (\w+)", (ROOT / "docs/install.md").read_text())
+    kubectl(*drain, f"--delete-emptydir-data={recipe}")
+    assert [pod.name for pod in ns.pods()] == ["bystander"]
     pause_clients(node, release)
     programs = ["gpushare-plugin", "gpushare-keeper", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"]
     wait_for(lambda: not any(map(pids, programs)), "the driver to be free")
 
     node.label({CLIENT: "true"})
+    kubectl("uncordon", node.name)
     assert server(ns, "after", "two").report()["mps"] is True

@@ -49,7 +49,11 @@ pub enum DriverError {
         "no NVIDIA driver ({NVML}) under {0} on the node: install it, or set the chart's driver.root to its folder"
     )]
     Missing(String),
-    #[error("the NVIDIA driver in {0} has no {1}: install the driver's compute utilities, which hold MPS")]
+    #[error(
+        "the NVIDIA driver in {0} has no {1}: install the driver's compute utilities, which hold MPS. Shares need \
+         those of driver {oldest} or later",
+        oldest = gpushare_api::driver::OLDEST_TESTED
+    )]
     Incomplete(PathBuf, &'static str),
     #[error(
         "the node has no /dev/{name}, and `{MODPROBE} {arguments}` did not make it ({why}): run that on the node at boot"

@@ -27,6 +27,8 @@ pub const SERVER_MIB: u64 = 66;
 const HEALTH_CHECK_MIB: u64 = 74;
 /// For the MPS server and the health check, with a margin.
 const OVERHEAD_MIB: u64 = 256;
+/// What all of a GPU's MPS servers can take without reducing its shareable memory.
+pub const SERVERS_KEPT_BACK_MIB: u64 = OVERHEAD_MIB - HEALTH_CHECK_MIB;
 
 impl GpuInfo {
     /// How events and logs name the GPU.

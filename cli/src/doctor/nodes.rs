@@ -6,7 +6,7 @@ use gpushare_api::{
     condition::{self, READY},
     names::{DRAIN_FLAGS, ENABLED_LABEL, MODE_LABEL},
     node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
-    reason::{KeeperReason, NodeReadyReason, SharingReason},
+    reason::{KeeperReason, KillProtectionReason, NodeReadyReason, SharingReason},
 };
 use k8s_openapi::{
     api::core::v1::{Node, Pod},
@@ -196,8 +196,14 @@ fn mps(facts: &InspectedNode) -> Vec<Finding> {
         };
         Check::Mps.failed(reason, format!("GPU {}: {}", gpu.index, gpu.message.as_deref().unwrap_or(reason)), cure)
     });
-    let unprotected = facts.false_condition(KILL_PROTECTION).map(|(_, why)| {
-        let cure = "set the chart's keeper.holdSeconds above 0, on Linux 5.6 or later with ptrace allowed to root";
+    let unprotected = facts.false_condition(KILL_PROTECTION).map(|(reason, why)| {
+        let cure: String = match reason.parse() {
+            Ok(KillProtectionReason::NoKeeper) => "see why the node's keeper pod is not running".into(),
+            Ok(KillProtectionReason::ClientNotHeld) => {
+                format!("to replace an outdated keeper, run `kubectl drain {} {DRAIN_FLAGS}`", facts.name)
+            }
+            _ => "set the chart's keeper.holdSeconds above 0, on Linux 5.6 or later with ptrace allowed to root".into(),
+        };
         Check::Mps.warning("NoKillProtection", format!("a killed pod can break its neighbours. {why}"), cure)
     });
     let outdated = facts.false_condition(KEEPER_UP_TO_DATE).map(|(reason, why)| {

@@ -32,13 +32,16 @@ struct Candidate {
     is_certain: bool,
 }
 
-/// `None` leaves it to mounts, which work on any node. `Auto` takes only a method that is certain to work. One that the
+/// `None` leaves it to mounts, which work on any node. `Auto` takes a method that is certain to work. One that the
 /// administrator has chosen is refused only if it is certain to fail.
 pub fn choose(wanted: Injection, facts: &Facts) -> Result<Option<Method>, String> {
     let (name, candidate) = match wanted {
         Injection::Auto => {
             let certain = [runtime(facts), cdi(facts)].into_iter().flatten().find(|candidate| candidate.is_certain);
-            return Ok(certain.map(|candidate| candidate.method));
+            // An administrator who gives GPU pods NVIDIA's class expects all that its runtime injects.
+            let has_nvidias_class = facts.runtime_class.is_some_and(|class| class.contains("nvidia"));
+            let named = runtime(facts).ok().filter(|_| has_nvidias_class);
+            return Ok(certain.or(named).map(|candidate| candidate.method));
         }
         Injection::Mounts => return Ok(None),
         Injection::Runtime => ("Runtime", runtime(facts)),
@@ -56,7 +59,7 @@ fn runtime(facts: &Facts) -> Result<Candidate, String> {
                     accept-nvidia-visible-devices-envvar-when-unprivileged"
             .into());
     }
-    let resolves_uuids = toolkit.cdi_kind.is_none_or(|kind| check_specs(facts, &kind).is_ok());
+    let resolves_uuids = toolkit.cdi_kind.is_none_or(|kind| device_specs(facts, &kind).is_ok());
     let prefix = if resolves_uuids { "" } else { GENERATED_DEVICE };
     Ok(Candidate { method: Method::Runtime { prefix }, is_certain: program.is_some() })
 }
@@ -71,6 +74,8 @@ fn nvidia_program<'a>(facts: &Facts<'a>) -> Result<Option<&'a str>, String> {
     let handler = facts.runtime_class.unwrap_or(&handlers.default);
     match handlers.programs.get(handler) {
         Some(program) if is_nvidias(program) => Ok(Some(program)),
+        // Pods may name the class themselves.
+        Some(_) if facts.runtime_class.is_none() => Ok(None),
         Some(_) => Err(format!(
             "GPU pods run with containerd's handler {handler}, which is not NVIDIA's: set workloads.runtimeClassName \
              to the class of the handler {nvidias}"
@@ -85,29 +90,24 @@ fn cdi(facts: &Facts) -> Result<Candidate, String> {
         return Err("containerd has CDI off: set enable_cdi in its configuration".into());
     }
     let management = facts.specs.iter().rfind(|spec| spec.kind == MANAGEMENT_KIND && spec.missing_file.is_none());
-    let method = match (check_specs(facts, facts.cdi_kind), management) {
-        (Ok(()), _) => Method::Cdi { kind: facts.cdi_kind.into() },
-        (Err(_), Some(management)) => Method::DriverSpec(cdi::driver_spec(management)),
+    let (method, specs) = match (device_specs(facts, facts.cdi_kind), management) {
+        (Ok(specs), _) => (Method::Cdi { kind: facts.cdi_kind.into() }, specs),
+        (Err(_), Some(management)) => (Method::DriverSpec(cdi::driver_spec(management)), vec![management]),
         (Err(why), None) => return Err(format!("{why}: run `nvidia-ctk cdi generate` on the node")),
     };
-    Ok(Candidate { method, is_certain: facts.runtime.is_some() })
+    let reads_them = |runtime: &ContainerRuntime| !runtime.has_early_cdi || specs.iter().all(|s| s.has_early_version());
+    Ok(Candidate { method, is_certain: !specs.is_empty() && facts.runtime.is_some_and(reads_them) })
 }
 
-/// Whether the node's specs have a working device of this kind for each GPU.
-fn check_specs(facts: &Facts, kind: &str) -> Result<(), String> {
-    facts.uuids.iter().try_for_each(|uuid| {
-        match facts.specs.iter().rfind(|spec| spec.kind == kind && spec.devices.iter().any(|name| name == uuid)) {
-            None => Err(format!("no CDI spec has the device {kind}={uuid}")),
-            Some(Spec { missing_file: Some(file), .. }) => {
-                Err(format!("the CDI spec for {kind} mounts {file:?}, which the node no longer has"))
-            }
-            Some(_) => Ok(()),
-        }
-    })
+/// For each GPU, the spec that has a working device of this kind for it.
+fn device_specs<'a>(facts: &Facts<'a>, kind: &str) -> Result<Vec<&'a Spec>, String> {
+    facts.uuids.iter().map(|uuid| cdi::resolve(facts.specs, kind, uuid)).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::{super::container_runtime::Handlers, *};
 
     /// Chooses on a node with two GPUs, which has what these words say.
@@ -115,7 +115,8 @@ mod tests {
         let has = |word| node.split(' ').any(|own| own == word);
         let spec = |kind: &str, devices: &[&str]| Spec {
             kind: kind.into(),
-            devices: devices.iter().map(|name| name.to_string()).collect(),
+            devices: devices.iter().map(|name| (name.to_string(), None)).collect(),
+            content: json!({"cdiVersion": if has("new-spec") { "0.7.0" } else { "0.5.0" }}),
             missing_file: has("stale").then(|| "/libcuda.so.570".into()),
             ..Spec::default()
         };
@@ -128,15 +129,22 @@ mod tests {
         programs.extend((has("handler") || has("default")).then(|| ("nvidia".into(), PACKAGED_RUNTIME.into())));
         let default = if has("default") { "nvidia" } else { "runc" }.into();
         let handlers = (!has("cri-o")).then(|| Handlers { default, programs: programs.into_iter().collect() });
-        let runtime = ContainerRuntime { has_cdi: has("cdi"), handlers, ..ContainerRuntime::default() };
+        let runtime = ContainerRuntime {
+            has_cdi: has("cdi"),
+            has_early_cdi: has("1.7"),
+            handlers,
+            ..ContainerRuntime::default()
+        };
         let kind = if has("management") { MANAGEMENT_KIND } else { "nvidia.com/gpu" };
         let facts = Facts {
             runtime: (!has("silent")).then_some(&runtime),
-            runtime_class: has("class").then_some("nvidia").or(has("other-class").then_some("gpu")),
+            runtime_class: [("class", "nvidia"), ("other-class", "gpu"), ("runc-class", "runc")]
+                .into_iter()
+                .find_map(|(word, class)| has(word).then_some(class)),
             toolkit: &|_| Toolkit { reads_variable: !has("locked"), cdi_kind: has("mode-cdi").then(|| kind.into()) },
             specs: &Vec::from_iter(specs.into_iter().flatten()),
             cdi_kind: "nvidia.com/gpu",
-            uuids: vec!["GPU-0", "GPU-1"],
+            uuids: if has("no-gpu") { vec![] } else { vec!["GPU-0", "GPU-1"] },
         };
         match choose(wanted, &facts) {
             Ok(Some(Method::Runtime { prefix })) => format!("{prefix}UUID"),
@@ -148,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn auto_takes_only_what_is_certain_to_work() {
+    fn auto_takes_what_is_certain_to_work_or_what_the_runtime_class_names() {
         for (node, method) in [
             ("default", "UUID"),
             ("default cdi spec", "UUID"),
@@ -167,7 +175,13 @@ mod tests {
             ("cdi management", "own spec"),
             ("cdi management stale", "mounts"),
             ("cri-o cdi management", "own spec"),
-            ("silent spec class", "mounts"),
+            ("silent spec", "mounts"),
+            ("cri-o cdi class", "UUID"),
+            ("class", "mounts"),
+            ("cdi no-gpu", "mounts"),
+            ("cdi spec new-spec", "node's spec"),
+            ("1.7 cdi spec", "node's spec"),
+            ("1.7 cdi spec new-spec", "mounts"),
         ] {
             assert_eq!(on(node, Injection::Auto), method, "{node}");
         }
@@ -177,7 +191,8 @@ mod tests {
     fn a_chosen_method_is_refused_only_if_it_is_certain_to_fail() {
         for (wanted, node, outcome) in [
             (Injection::Runtime, "", "containerd has no NVIDIA runtime"),
-            (Injection::Runtime, "handler", "set workloads.runtimeClassName"),
+            (Injection::Runtime, "handler runc-class", "set workloads.runtimeClassName"),
+            (Injection::Runtime, "handler", "UUID"),
             (Injection::Runtime, "default locked", "ignores NVIDIA_VISIBLE_DEVICES"),
             (Injection::Runtime, "handler other-class", "UUID"),
             (Injection::Runtime, "cri-o", "UUID"),

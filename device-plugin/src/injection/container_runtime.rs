@@ -30,6 +30,8 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ContainerRuntime {
     pub has_cdi: bool,
+    /// It may reject a spec of a later version than 0.5.0, as early patch releases of containerd 1.7 do.
+    pub has_early_cdi: bool,
     /// Empty if it does not say.
     pub cdi_spec_dirs: Vec<PathBuf>,
     /// `None` if it does not say, as CRI-O does not.
@@ -70,9 +72,11 @@ fn containerd(version: &str, config: &Value) -> ContainerRuntime {
         default: text(&config["containerd"]["defaultRuntimeName"]),
         programs: handlers.iter().map(|(name, own)| (name.clone(), text(&own["options"]["BinaryName"]))).collect(),
     });
+    let is_release_1 = version.trim_start_matches('v').starts_with("1.");
     ContainerRuntime {
+        has_early_cdi: is_release_1,
         // Release 1.6 has no CDI, and from release 2 it is on unless it is turned off.
-        has_cdi: config["enableCDI"].as_bool().unwrap_or(!version.trim_start_matches('v').starts_with("1.")),
+        has_cdi: config["enableCDI"].as_bool().unwrap_or(!is_release_1),
         cdi_spec_dirs: config["cdiSpecDirs"].as_array().into_iter().flatten().map(|dir| text(dir).into()).collect(),
         handlers,
     }

@@ -15,6 +15,7 @@ mod toolkit;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use gpushare_api::names::DRAIN_FLAGS;
 use gpushare_node::{
     driver::{Driver, below},
     gpu::GpuInfo,
@@ -51,7 +52,7 @@ impl Inspector {
             ensure!(
                 driver.is_present(),
                 "the driver's files in {} are gone. Unless the GPU Operator is restarting its driver pod, the driver \
-                 was replaced while it was in use: drain and reboot the node",
+                 was replaced while it was in use: run `kubectl drain {DRAIN_FLAGS}` on the node, and reboot it",
                 driver.root.display()
             );
             driver.create_device_nodes(gpus.iter().map(|gpu| gpu.minor))?;

@@ -1,6 +1,6 @@
 //! The reason and message of each event that a GPU's monitor reports.
 
-use gpushare_api::{gpu::MAX_CONTEXTS, reason::EventReason};
+use gpushare_api::{gpu::MAX_CONTEXTS, names::DRAIN_FLAGS, reason::EventReason};
 use gpushare_node::{allocation::AllocationId, gpu::GpuInfo, monitor::GpuEvent};
 
 use super::events::EventText;
@@ -118,9 +118,12 @@ pub fn describe(gpu: &GpuInfo, event: &GpuEvent) -> EventText {
                 "{gpu} has faulted again, and the cause is not known. New pods prefer other GPUs. {}",
                 if *separated {
                     "Its pods restart on MPS servers of their own, and take turns until the next fault shows the cause."
+                        .into()
                 } else {
-                    "Its pods or its keeper are of release 0.1, and cannot be kept apart: drain the node to replace \
-                     them."
+                    format!(
+                        "Its pods or its keeper are of release 0.1, and cannot be kept apart: to replace them, run \
+                         `kubectl drain {DRAIN_FLAGS}` on the node."
+                    )
                 },
             ),
         ),

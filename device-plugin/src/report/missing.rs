@@ -9,7 +9,7 @@ use gpushare_api::{
 };
 use gpushare_node::{gpu::GpuInfo, monitor::GpuStatus};
 
-use crate::state::State;
+use crate::{allocation::device_ids, state::State};
 
 pub fn find(state: &State, stored: &GpuNodeStatus) -> Vec<GpuStatus> {
     let is_stored = |uuid: &str| stored.gpus.iter().any(|gpu| gpu.uuid == uuid);
@@ -18,7 +18,9 @@ pub fn find(state: &State, stored: &GpuNodeStatus) -> Vec<GpuStatus> {
     let is_replaced = |old: &Gpu| state.gpus.get(&old.index).is_some_and(|new| !is_stored(&new.info.uuid));
     let known = stored.gpus.iter().filter(|old| is_held(&old.uuid) || !is_replaced(old)).cloned();
 
-    let held: BTreeSet<_> = state.allocations().iter().map(|allocation| &allocation.gpu).collect();
+    // Another plugin's IDs for `nvidia.com/gpu`, such as GKE's `nvidia0`, name no GPU that NVML could find.
+    let named = state.allocations().iter().filter(|held| held.gib.is_some() || device_ids::is_uuid(&held.gpu));
+    let held: BTreeSet<_> = named.map(|allocation| &allocation.gpu).collect();
     let unknown = held.into_iter().filter(|uuid| is_held(uuid) && !is_stored(uuid) && state.gpu(uuid).is_none());
     let indexes = stored.gpus.iter().map(|gpu| gpu.index).chain(state.gpus.keys().copied());
     let unused_indexes = indexes.max().map_or(0, |last| last + 1)..;
@@ -50,6 +52,7 @@ mod tests {
     use crate::{
         fixtures::{allocation, serving},
         report::status::build,
+        state::ContainerAllocation,
     };
 
     /// What a plugin in this state writes over `stored`.
@@ -99,6 +102,19 @@ mod tests {
     fn a_gpu_that_only_the_kubelet_remembers_is_listed_with_its_pod() {
         let status = written(serving(0, vec![allocation("a", Some(2))]), &GpuNodeStatus::default());
         assert_eq!((health(&status), &*status.gpus[0].tenants[0].pod), (vec![Health::Failed], "a"));
+    }
+
+    #[test]
+    fn another_plugins_device_id_is_not_taken_for_a_vanished_gpu() {
+        let listed = |id: &str| {
+            let held = ContainerAllocation { gpu: id.into(), ..allocation("a", None) };
+            health(&written(serving(0, vec![held]), &GpuNodeStatus::default()))
+        };
+        let uuid = "GPU-5fd4d3b1-2b7c-4d1e-9c55-0a1b2c3d4e5f";
+        assert_eq!(listed(uuid), [Health::Failed]);
+        for id in ["nvidia0", &uuid.replace("GPU", "MIG"), &format!("{uuid}-0")] {
+            assert_eq!(listed(id), [], "{id}");
+        }
     }
 
     #[test]

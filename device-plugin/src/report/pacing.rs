@@ -35,7 +35,6 @@ impl UsagePacing {
     /// Counts the GpuNodes again if that is due. The API server sends one of them, and the number of the rest.
     pub async fn refresh(&mut self, api: &Api<GpuNode>, now: Instant) {
         if now >= self.next_count {
-            self.next_count = now + COUNT_LIFETIME;
             match api.list_metadata(&ListParams::default().limit(1)).await {
                 Ok(list) => self.set_nodes(1 + list.metadata.remaining_item_count.unwrap_or(0).unsigned_abs(), now),
                 Err(error) => warn!("counting the cluster's GpuNodes: {error}"),
@@ -47,7 +46,7 @@ impl UsagePacing {
         let interval = MIN_INTERVAL.max(Duration::from_secs(nodes.div_ceil(MAX_WRITES_PER_SECOND)));
         let longer_by = interval.saturating_sub(self.interval);
         self.next_write = self.next_write.clamp(now, now + interval) + longer_by.mul_f64(self.phase);
-        self.interval = interval;
+        (self.interval, self.next_count) = (interval, now + COUNT_LIFETIME);
     }
 
     /// The time between two writes, if the cluster is so large that it is longer than usual.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use gpushare_api::{
     condition::{READY, Verdict},
-    gpu::NEARLY_ALL_CONTEXTS,
+    gpu::{NEARLY_ALL_CONTEXTS, RECENT_FAULT_SECONDS},
     node::{
         Attachment, Gpu, GpuNodeStatus, Health, KILL_PROTECTION, MAX_CONTEXTS, Mode, Quarantine, SHARING, Summary,
         Tenant,
@@ -93,7 +93,7 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
     let conditions =
         verdicts.into_iter().filter_map(|(kind, v)| Some(v?.into_condition(kind, &previous.conditions, now)));
     let gpus: Vec<_> =
-        state.reported_gpus().into_iter().map(|gpu| describe(state, gpu, default_percent, previous)).collect();
+        state.reported_gpus().into_iter().map(|gpu| describe(state, gpu, default_percent, previous, now)).collect();
     let models: BTreeSet<_> = gpus.iter().map(|gpu| gpu.model.as_str()).collect();
     let summary = Summary {
         healthy: format!("{}/{}", gpus.iter().filter(|gpu| gpu.health == Health::Healthy).count(), gpus.len()),
@@ -113,8 +113,21 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
     }
 }
 
-fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus) -> Gpu {
-    let info = &gpu.info;
+/// The number of faults in the last hour, and the latest. Until this plugin has seen one, the last plugin's stand.
+fn faults(gpu: &GpuStatus, previous: &GpuNodeStatus, now: Timestamp) -> (u32, Option<Time>) {
+    if let Some(at) = gpu.last_fault.and_then(|at| Timestamp::try_from(at).ok()) {
+        return (gpu.recent_faults, Timestamp::from_second(at.as_second()).ok().map(Time));
+    }
+    let Some(old) = previous.gpus.iter().find(|old| old.uuid == gpu.info.uuid) else { return (0, None) };
+    let is_recent = |at: &Time| now.as_second() - at.0.as_second() < RECENT_FAULT_SECONDS.cast_signed();
+    (
+        if old.last_fault_time.as_ref().is_some_and(is_recent) { old.recent_faults } else { 0 },
+        old.last_fault_time.clone(),
+    )
+}
+
+fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus, now: Timestamp) -> Gpu {
+    let (info, (recent_faults, last_fault_time)) = (&gpu.info, faults(gpu, previous, now));
     let allocations: Vec<_> = state.allocations_on(&info.uuid).collect();
     let held: u32 = allocations.iter().map(|allocation| allocation.gib.unwrap_or(info.shareable_gib())).sum();
     let usage = allocations.iter().filter(|allocation| allocation.gib.is_some()).filter_map(|h| gpu.usage.get(&h.id()));
@@ -130,11 +143,8 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
         free_gib: info.shareable_gib().saturating_sub(held + external_gib),
         external_mib: gpu.external_mib,
         external_gib,
-        recent_faults: gpu.recent_faults,
-        last_fault_time: gpu
-            .last_fault
-            .and_then(|at| Timestamp::from_second(Timestamp::try_from(at).ok()?.as_second()).ok())
-            .map(Time),
+        recent_faults,
+        last_fault_time,
         faults_repeat: gpu.quarantine.is_searching,
         quarantined_templates: gpu.quarantine.templates.iter().cloned().collect(),
         health: gpu.health,
@@ -268,6 +278,18 @@ mod tests {
         let after = build(&with_use(1024, 0), 30, &before, Timestamp::MAX);
         let tenant = &after.gpus[0].tenants[0];
         assert_eq!((tenant.peak_mib, tenant.compute_limit_percent), (2048, Some(50)));
+    }
+
+    #[test]
+    fn recent_faults_outlast_the_plugin_for_their_hour() {
+        let mut faulted = serving(1, vec![]);
+        let gpu = faulted.gpus.get_mut(&0).unwrap();
+        (gpu.recent_faults, gpu.last_fault) = (2, Some(std::time::UNIX_EPOCH));
+        for (second, count) in [(3599, 2), (3600, 0)] {
+            let after = build(&serving(1, vec![]), 50, &first(&faulted), Timestamp::from_second(second).unwrap());
+            let gpu = &after.gpus[0];
+            assert_eq!((gpu.recent_faults, &gpu.last_fault_time), (count, &Some(Time(Timestamp::UNIX_EPOCH))));
+        }
     }
 
     #[test]

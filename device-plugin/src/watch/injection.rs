@@ -4,33 +4,42 @@
 use std::{sync::Arc, time::Duration};
 
 use gpushare_api::node::Health;
-use gpushare_node::driver::Driver;
-use tokio::time::sleep;
+use gpushare_node::{driver::Driver, gpu::GpuInfo};
+use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::{injection::Inspector, state::Plugin};
+use crate::{
+    injection::Inspector,
+    state::{Plugin, State},
+};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 
 /// Makes the first plan. Returns the task that makes the later ones, and never finishes.
 pub async fn start(plugin: Arc<Plugin>, driver: Driver) -> impl Future<Output = ()> {
     let mut inspector = Inspector::new(plugin.config.clone(), driver);
-    inspect(&plugin, &mut inspector).await;
+    let mut changes = plugin.state.subscribe();
+    let mut gpus = offered(&changes.borrow());
+    inspect(&plugin, &mut inspector, &gpus).await;
     async move {
         loop {
-            sleep(INTERVAL).await;
-            inspect(&plugin, &mut inspector).await;
+            let _ = timeout(INTERVAL, changes.wait_for(|state| offered(state) != gpus)).await;
+            gpus = offered(&changes.borrow());
+            // With no GPU to look for, any CDI spec would seem to do. So the plan stands until one is back.
+            if !gpus.is_empty() {
+                inspect(&plugin, &mut inspector, &gpus).await;
+            }
         }
     }
 }
 
-async fn inspect(plugin: &Plugin, inspector: &mut Inspector) {
-    // A GPU that has failed is not offered, and may have lost its device node.
-    let gpus: Vec<_> = {
-        let state = plugin.state.borrow();
-        state.gpus.values().filter(|gpu| gpu.health != Health::Failed).map(|gpu| gpu.info.clone()).collect()
-    };
-    let problem = match inspector.plan(&gpus).await {
+/// A GPU that has failed is not offered, and may have lost its device node.
+fn offered(state: &State) -> Vec<GpuInfo> {
+    state.gpus.values().filter(|gpu| gpu.health != Health::Failed).map(|gpu| gpu.info.clone()).collect()
+}
+
+async fn inspect(plugin: &Plugin, inspector: &mut Inspector, gpus: &[GpuInfo]) {
+    let problem = match inspector.plan(gpus).await {
         Ok(plan) => {
             if plugin.state.borrow().injection.as_ref().is_none_or(|old| old.method != plan.method) {
                 info!(method = plan.method.name(), "chose how the driver reaches a container");

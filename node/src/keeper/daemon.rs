@@ -30,6 +30,8 @@ use crate::{
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const MIN_RESTART_INTERVAL: Duration = Duration::from_secs(2);
+/// A server that exits this soon after a fatal GPU error does so because of it. The plugin asks more often.
+const TEARDOWN_TIME: Duration = Duration::from_secs(2);
 
 pub struct Daemon {
     gpu: String,
@@ -45,6 +47,8 @@ struct DaemonState {
     group: Option<Pid>,
     stopped: bool,
     status: DaemonStatus,
+    /// When the latest incident was, if it was a fatal GPU error.
+    fatal_error: Option<Instant>,
     /// The processes that the running daemon has logged as clients.
     connected: Vec<PidFd>,
 }
@@ -221,8 +225,31 @@ impl Daemon {
     }
 
     fn record_incident(&self, what: &str) {
-        let status = &mut lock(&self.state).status;
-        status.incidents += 1;
-        status.incident = Some(what.into());
+        lock(&self.state).record_incident(what, Instant::now());
+    }
+}
+
+impl DaemonState {
+    fn record_incident(&mut self, what: &str, now: Instant) {
+        let fatal_error = std::mem::replace(&mut self.fatal_error, (what == FATAL_GPU_ERROR).then_some(now));
+        if what != SERVER_EXITED || fatal_error.is_none_or(|at| now - at >= TEARDOWN_TIME) {
+            self.status.incidents += 1;
+            self.status.incident = Some(what.into());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_exits_over_a_fatal_error_does_not_hide_that_error() {
+        for (seconds, incidents, latest) in [(1, 1, FATAL_GPU_ERROR), (2, 2, SERVER_EXITED)] {
+            let (mut state, start) = (DaemonState::default(), Instant::now());
+            state.record_incident(FATAL_GPU_ERROR, start);
+            state.record_incident(SERVER_EXITED, start + Duration::from_secs(seconds));
+            assert_eq!((state.status.incidents, state.status.incident.as_deref()), (incidents, Some(latest)));
+        }
     }
 }

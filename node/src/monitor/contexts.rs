@@ -15,7 +15,9 @@ pub enum ContextGrant {
     Granted,
     /// It depends on processes that are starting or being killed.
     Undecided,
-    /// The only contexts left are kept for other containers.
+    /// A container that has more must give one up first.
+    NeedsRoom,
+    /// The only contexts left are kept for other containers, and none has more to spare than this one.
     Refused,
 }
 
@@ -30,12 +32,14 @@ fn kept(seen: &Snapshot) -> usize {
 }
 
 /// The fewest processes to kill so that every container can have a context: again and again, the newest of the
-/// container that has the most.
+/// container that has the most. `room_is_wanted` frees one more, for a process that got [`ContextGrant::NeedsRoom`].
 pub fn processes_to_kill<'a>(
     seen: &Snapshot<'a>,
     clients: &ClientTracker,
+    room_is_wanted: bool,
 ) -> Vec<(&'a Container<'a>, &'a OwnedProcess)> {
-    let excess = (in_use(seen) + kept(seen)).saturating_sub(ALL).min(kept(seen));
+    let wanted = kept(seen) + usize::from(room_is_wanted);
+    let excess = (in_use(seen) + wanted).saturating_sub(ALL).min(wanted);
     let mut candidates = Vec::new();
     for container in seen.shares().filter(|_| excess > 0) {
         let mut own: Vec<_> = container.mps_clients().collect();
@@ -58,7 +62,8 @@ pub fn grant(seen: &Snapshot, clients: &ClientTracker, asking: &Container) -> Co
         // It can harm no one. If the contexts run out, MPS refuses it.
         ContextGrant::Granted
     } else if in_use(seen) + kept(seen) >= ALL && asking.mps_clients().next().is_some() {
-        ContextGrant::Refused
+        let another_has_more = seen.shares().any(|other| other.mps_clients().count() > claimed(asking) + 1);
+        if another_has_more { ContextGrant::NeedsRoom } else { ContextGrant::Refused }
     } else if in_use(seen) + seen.shares().map(promised).sum::<usize>() >= ALL {
         ContextGrant::Undecided
     } else {

@@ -24,6 +24,7 @@ pub struct CudaStart {
 #[derive(Default)]
 pub struct CudaStarts {
     waiting: Vec<CudaStart>,
+    room_is_wanted: bool,
 }
 
 #[derive(Default)]
@@ -41,9 +42,14 @@ impl CudaStarts {
         self.waiting.is_empty()
     }
 
+    /// Whether a process waits for another container to give up a context.
+    pub fn room_is_wanted(&self) -> bool {
+        self.room_is_wanted
+    }
+
     /// Lets every process go on.
     pub fn clear(&mut self) {
-        self.waiting.clear();
+        *self = Self::default();
     }
 
     /// `daemon_is_ready` says whether a container's MPS daemon would take a new client.
@@ -56,6 +62,7 @@ impl CudaStarts {
         killer: &mut Killer,
     ) -> Decided {
         let (mut decided, has_room) = (Decided::default(), all_shares_fit(seen.containers, seen.sample.free_mib));
+        self.room_is_wanted = false;
         for start in std::mem::take(&mut self.waiting).into_iter().filter(|start| !start.reply.is_closed()) {
             let Ok(process) = table.open(start.pid) else { continue };
             let Some(container) = process.owner().and_then(|owner| container_of(seen.containers, &owner)) else {
@@ -66,6 +73,10 @@ impl CudaStarts {
             let may_ask = daemon_is_ready(container) && (has_room || !has_held_memory);
             match if may_ask { contexts::grant(seen, clients, container) } else { ContextGrant::Undecided } {
                 ContextGrant::Undecided => self.waiting.push(start),
+                ContextGrant::NeedsRoom => {
+                    self.room_is_wanted = true;
+                    self.waiting.push(start);
+                }
                 ContextGrant::Granted => {
                     clients.on_start(start.pid, container.id(), seen.now);
                     decided.started.push(start);

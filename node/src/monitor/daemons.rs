@@ -32,8 +32,8 @@ pub struct DaemonDiagnosis {
     pub diagnosis: Diagnosis,
     /// This poll is the first to see the daemon's present fatal GPU error.
     pub is_new_fault: bool,
-    /// A query is still unanswered.
-    pub is_slow: bool,
+    /// While a query is unanswered: the time since the poll that began to wait for an answer.
+    pub silent_for: Option<Duration>,
     /// The processes that the keeper has seen connect to it.
     pub connected: Vec<u32>,
 }
@@ -42,6 +42,7 @@ struct Watch {
     mps: Arc<dyn MpsControl>,
     faults: FaultDetector,
     query: JoinSet<ServerQuery>,
+    unanswered_since: Option<Instant>,
     /// Since when, and why, its queries have failed.
     failing: Option<(Instant, String)>,
     was_broken: bool,
@@ -119,14 +120,16 @@ impl Daemons {
                 .collect();
             let status = status_of(seen.keeper, *id);
             let diagnosis = watch.faults.diagnose(&own, &status, query, seen.now);
-            let was_broken = mem::replace(&mut watch.was_broken, diagnosis.cause.is_some());
+            // The late answer to a slow query shows the same fault again.
+            let is_broken = diagnosis.cause.is_some() || (watch.was_broken && watch.unanswered_since.is_some());
+            let was_broken = mem::replace(&mut watch.was_broken, is_broken);
             let is_new_fault = !was_broken && diagnosis.cause.as_deref() == Some(FATAL_GPU_ERROR);
             (
                 *id,
                 DaemonDiagnosis {
                     diagnosis,
                     is_new_fault,
-                    is_slow: !watch.query.is_empty(),
+                    silent_for: watch.unanswered_since.map(|since| seen.now - since),
                     connected: status.unwrap_or_default().connected,
                 },
             )
@@ -164,8 +167,8 @@ fn status_of(keeper: &KeeperResult, id: DaemonId) -> KeeperResult {
 
 impl Watch {
     fn new(mps: Arc<dyn MpsControl>) -> Self {
-        let mut watch =
-            Self { mps, faults: FaultDetector::default(), query: JoinSet::new(), failing: None, was_broken: false };
+        let (faults, query) = (FaultDetector::default(), JoinSet::new());
+        let mut watch = Self { mps, faults, query, unanswered_since: None, failing: None, was_broken: false };
         watch.start_query();
         watch
     }
@@ -187,10 +190,11 @@ impl Watch {
         match timeout_at(deadline, self.query.join_next()).await {
             Ok(Some(Ok(ServerQuery::Failed(why)))) => self.failing.get_or_insert((now, String::new())).1 = why,
             Ok(Some(Ok(answer))) => {
-                self.failing = None;
+                (self.failing, self.unanswered_since) = (None, None);
                 return answer;
             }
-            _ => {}
+            Ok(_) => {}
+            Err(_) => self.unanswered_since = self.unanswered_since.or(Some(now)),
         }
         self.failing.as_ref().map_or(ServerQuery::Skipped, |(_, why)| ServerQuery::Failed(why.clone()))
     }

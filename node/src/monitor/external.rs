@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{frontend::GpuEvent, snapshot::Snapshot, usage::Container};
-use crate::gpu::{GpuInfo, SERVER_MIB};
+use crate::gpu::{GpuInfo, SERVER_MIB, SERVERS_KEPT_BACK_MIB};
 
 /// NVML's figures are not read at one instant, and a new container's process may be seen before its allocation. So
 /// only memory that stays unexplained for this long counts.
@@ -40,7 +40,8 @@ impl ExternalMemory {
         let servers = 1 + seen.daemon.extra_daemons.as_ref().map_or(0, |extra| extra.len() as u64);
         let explained = seen.containers.iter().map(Container::used_mib).sum::<u64>()
             + releasing.map(|process| process.used_mib).sum::<u64>()
-            + servers * SERVER_MIB;
+            // A quarantine may need more servers than the memory that is kept back from shares has room for.
+            + (servers * SERVER_MIB).min(SERVERS_KEPT_BACK_MIB);
         self.samples.push_back((seen.now, seen.sample.used_mib.saturating_sub(explained)));
         while self.samples.get(1).is_some_and(|(at, _)| seen.now - *at >= WINDOW) {
             self.samples.pop_front();

@@ -16,6 +16,8 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(15);
 const RESTART_AFTER: Duration = Duration::from_secs(60);
 /// A hung daemon's clients go on working, and a restart breaks them. But no new process can start until then.
 const RESTART_WITH_CLIENTS_AFTER: Duration = Duration::from_secs(120);
+/// The GPU has `Failed` once its check has failed for this long, and a restart of MPS has not helped.
+const FAILED_AFTER: Duration = Duration::from_secs(90);
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
@@ -28,6 +30,8 @@ pub struct HealthTracker {
     /// It counts as healthy without a check, because a container has the whole GPU.
     assumed_healthy: bool,
     faulted_since: Option<Instant>,
+    /// Since when the check has failed, and whether MPS was restarted in that time.
+    failing_checks: Option<(Instant, bool)>,
     /// When the last hardware error came, and how long it keeps the GPU out of service.
     xid_backoff: Option<(Instant, Duration)>,
 }
@@ -42,6 +46,7 @@ impl HealthTracker {
             retry_delay: MIN_RETRY_DELAY,
             assumed_healthy: false,
             faulted_since: None,
+            failing_checks: None,
             xid_backoff: None,
         }
     }
@@ -86,7 +91,9 @@ impl HealthTracker {
 
     fn take_restart_after(&mut self, delay: Duration, now: Instant) -> bool {
         let is_down = matches!(self.health, Health::Faulted | Health::Failed);
-        is_down && self.faulted_since.take_if(|since| now - *since >= delay).is_some()
+        let is_due = is_down && self.faulted_since.take_if(|since| now - *since >= delay).is_some();
+        self.failing_checks.iter_mut().for_each(|(_, was_restarted)| *was_restarted |= is_due);
+        is_due
     }
 
     /// No check may run on a GPU that is held whole, so it is assumed healthy when a check would be due.
@@ -117,9 +124,14 @@ impl HealthTracker {
                 (self.health, self.message, self.has_passed_check) = (Health::Healthy, None, true);
                 (self.next_check, self.retry_delay, self.faulted_since) =
                     (now + IDLE_CHECK_INTERVAL, MIN_RETRY_DELAY, None);
+                self.failing_checks = None;
             }
             Err(why) => {
                 self.on_mps_fault(format!("the health check failed: {why}"), now);
+                let (since, was_restarted) = *self.failing_checks.get_or_insert((now, false));
+                if was_restarted && now - since >= FAILED_AFTER {
+                    self.health = Health::Failed;
+                }
                 (self.next_check, self.retry_delay) =
                     (now + self.retry_delay, (self.retry_delay * 2).min(MAX_RETRY_DELAY));
             }
@@ -159,6 +171,21 @@ mod tests {
             tracker.take_restart(at(second))
         });
         assert_eq!(restarts, [false, false, true, false, false, true]);
+    }
+
+    #[test]
+    fn a_gpu_has_failed_when_a_restart_of_mps_does_not_make_its_check_pass() {
+        for (restarts, health) in [(true, Health::Failed), (false, Health::Faulted)] {
+            let (mut tracker, at) = healthy();
+            for second in (600..=690).step_by(15) {
+                assert_ne!(tracker.health, Health::Failed);
+                let _ = restarts && tracker.take_restart(at(second));
+                tracker.on_check(Err("a wrong answer".into()), at(second));
+            }
+            assert_eq!(tracker.health, health);
+            tracker.on_check(Ok(()), at(705));
+            assert_eq!(tracker.health, Health::Healthy);
+        }
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! Deals with share containers' processes that cannot use MPS, or do not.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{
     frontend::GpuEvent,
@@ -13,6 +16,9 @@ use crate::{
     pipe_dirs::PipeMount,
     process::{Process, ProcessTable},
 };
+
+/// On a loaded node, one query can be slow without any hang.
+const SEARCH_AFTER: Duration = Duration::from_secs(1);
 
 /// The version of the process's `libcuda`, if it is one that hangs MPS.
 pub fn newer_libcuda(process: &dyn Process, driver_version: &str) -> Option<String> {
@@ -61,26 +67,37 @@ impl Outsiders {
         events.dedup();
         events
     }
-}
 
-/// Kills the processes that hang an MPS daemon with a newer `libcuda`: those that did not ask on the start socket. They
-/// have no context yet, so that harms no neighbour.
-///
-/// `connected` are the clients that the keeper knows of. If it knows none, every process of a share container is
-/// looked at.
-pub fn kill_hanging(seen: &Snapshot, connected: &[u32], driver_version: &str, killer: &mut Killer) -> Vec<GpuEvent> {
-    let identify = |process: &dyn Process| {
-        let pid = process.pid();
-        if seen.has_context(pid) || !(connected.is_empty() || connected.contains(&pid)) {
-            return None;
+    /// Kills the processes that hang an MPS daemon with a newer `libcuda`: those that did not ask on the start socket.
+    /// They have no context yet, so that harms no neighbour.
+    ///
+    /// `connected` are the clients that the keeper knows of. If it knows none and the daemon stays silent, every process
+    /// of a share container is looked at, unless that container is known to run its newer `libcuda` outside MPS.
+    pub fn kill_hanging(
+        &self,
+        seen: &Snapshot,
+        connected: &[u32],
+        silent_for: Duration,
+        driver_version: &str,
+        killer: &mut Killer,
+    ) -> Vec<GpuEvent> {
+        let looks_at_all = connected.is_empty() && silent_for >= SEARCH_AFTER;
+        let identify = |process: &dyn Process| {
+            let (pid, is_connected) = (process.pid(), connected.contains(&process.pid()));
+            if seen.has_context(pid) || !(is_connected || looks_at_all) {
+                return None;
+            }
+            let runs_outside = |c: &Container| c.outside_mps().any(|owned| self.has_newer_libcuda(owned.process.pid));
+            let container =
+                container_of(seen.containers, &process.owner()?).filter(|c| is_connected || !runs_outside(c))?;
+            let version = newer_libcuda(process, driver_version)?;
+            Some(GpuEvent::NewerLibcuda { container: container.id(), version, killed: true })
+        };
+        let mut events = Vec::new();
+        for process in killer.find(|process| identify(process).is_some()) {
+            events.extend(identify(&*process));
+            killer.kill(process);
         }
-        let container = container_of(seen.containers, &process.owner()?).map(Container::id)?;
-        Some(GpuEvent::NewerLibcuda { container, version: newer_libcuda(process, driver_version)?, killed: true })
-    };
-    let mut events = Vec::new();
-    for process in killer.find(|process| identify(process).is_some()) {
-        events.extend(identify(&*process));
-        killer.kill(process);
+        events
     }
-    events
 }

@@ -20,7 +20,7 @@ use super::{
     killer::Killer,
     memory_cap::MemoryCap,
     orphans::OrphanTracker,
-    outsiders::{self, Outsiders},
+    outsiders::Outsiders,
     protection::ProtectionTracker,
     recovery,
     reporter::Reporter,
@@ -232,7 +232,9 @@ impl Monitor {
         let overruns = self.memory_cap.enforce(seen, &mut context).await;
         // A process that was killed for its memory has freed a context, as the next poll will show.
         if overruns.is_empty() {
-            for (container, victim) in contexts::processes_to_kill(seen, &self.clients) {
+            for (container, victim) in
+                contexts::processes_to_kill(seen, &self.clients, self.cuda_starts.room_is_wanted())
+            {
                 context.kill_safely(victim).await;
                 events.push(GpuEvent::TooManyContexts {
                     container: container.id(),
@@ -247,8 +249,7 @@ impl Monitor {
     /// A container that has the whole GPU has it to itself: no MPS server and no health check run beside it.
     async fn yield_whole_gpu(&mut self, is_starting: bool) {
         (self.running_check, self.daemons) = (JoinSet::new(), Daemons::default());
-        self.separation.on_held_whole(self.backends.now());
-        self.report.status.quarantine = Default::default();
+        self.report.status.quarantine = self.separation.on_held_whole(self.backends.now());
         self.cuda_starts.clear();
         self.report.status.first_check_done = true;
         self.health.on_held_whole(self.backends.now());
@@ -272,9 +273,10 @@ impl Monitor {
         );
         for (id, daemon) in &found {
             self.report_fault(seen, *id, daemon);
-            if daemon.is_slow {
+            if let Some(silent_for) = daemon.silent_for {
                 let driver_version = &self.report.status.info.driver_version;
-                let events = outsiders::kill_hanging(seen, &daemon.connected, driver_version, &mut self.killer);
+                let events =
+                    self.outsiders.kill_hanging(seen, &daemon.connected, silent_for, driver_version, &mut self.killer);
                 self.report.record(events);
             }
         }

@@ -8,12 +8,13 @@
 //! |---|---|
 //! | A second fault of the shared daemon | Each workload that was there for both is a suspect, and gets a daemon. |
 //! | A fault of a daemon with one suspect | That one is the cause and stays. The others go back to the shared daemon. |
+//! | The same, while replicas of the cause are suspects | They go back only after a minute without a fault of theirs. |
 //! | A fault of a daemon with several | They are divided again, and the others go back. |
 //! | A fault of every daemon in use at once | It proves nothing. |
 //! | No fault for long enough, or a hardware error | Every suspect goes back. |
 //! | A new workload with the template of a suspect or a cause | It gets a daemon too. |
 //!
-//! Suspects share a daemon only when the GPU lacks the memory for a server each.
+//! Suspects, or the replacements of a cause, share a daemon only when the GPU lacks the memory for a server each.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,6 +30,8 @@ use crate::state_dir::{DaemonId, SHARED_DAEMON};
 const REPEAT_WINDOW: Duration = Duration::from_secs(30 * 60);
 /// Suspects stay apart for three times the gap between the faults, and at least this long.
 const MIN_SEARCH: Duration = Duration::from_secs(5 * 60);
+/// The same for the replicas of a cause. If the fault is in their program, each would break the others twice more.
+const MIN_REPLICA_SEARCH: Duration = Duration::from_secs(60);
 /// The search ends when no suspect, nor a replacement of one, has been on the GPU for this long.
 const ABSENCE_LIMIT: Duration = Duration::from_secs(60);
 /// The time in which the same error would show on other daemons, or as a hardware Xid.
@@ -74,7 +77,7 @@ pub enum Finding {
     },
 }
 
-/// The workloads of one extra daemon, with their templates. None ever joins later, so a fault there is theirs.
+/// The workloads of one extra daemon, with their templates. None joins suspects later, so a fault there is theirs.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Group {
@@ -94,12 +97,20 @@ pub struct QuarantineRecord {
     known: BTreeSet<String>,
 }
 
+impl QuarantineRecord {
+    pub fn has_findings(&self) -> bool {
+        !(self.groups.is_empty() && self.suspect_templates.is_empty() && self.cause_templates.is_empty())
+    }
+}
+
 pub struct Quarantine {
     record: QuarantineRecord,
     /// The latest fault of the shared daemon, and the templates that were on it.
     last_fault: Option<(Instant, BTreeSet<String>)>,
     /// While there are suspects: the latest fault, and how long after it they go back.
     search: (Instant, Duration),
+    /// The time between the two faults that began the search.
+    fault_gap: Duration,
     /// The extra daemons that have faulted since this time, and are not judged yet.
     unjudged: Option<(Instant, BTreeSet<DaemonId>)>,
     suspect_last_seen: Instant,
@@ -112,6 +123,7 @@ impl Quarantine {
             record,
             last_fault: None,
             search: (now, MIN_SEARCH),
+            fault_gap: Duration::ZERO,
             unjudged: None,
             suspect_last_seen: now,
             template_last_seen: BTreeMap::new(),
@@ -175,7 +187,14 @@ impl Quarantine {
             if self.daemon_of(&new.id) == SHARED_DAEMON
                 && (is_cause || self.record.suspect_templates.contains(&new.template))
             {
-                self.add_group(Group { members: [(new.id.clone(), new.template.clone())].into(), is_cause });
+                let is_full = self.record.groups.len() >= seen.spare_servers;
+                let is_alike =
+                    |group: &&mut Group| group.is_cause && group.members.values().all(|t| *t == new.template);
+                let members = [(new.id.clone(), new.template.clone())];
+                match self.record.groups.values_mut().find(is_alike).filter(|_| is_cause && is_full) {
+                    Some(group) => group.members.extend(members),
+                    None => self.add_group(Group { members: members.into(), is_cause }),
+                }
                 findings.extend(is_cause.then(|| Finding::Replacement { workload: new.id.clone() }));
             }
         }
@@ -183,6 +202,8 @@ impl Quarantine {
     }
 
     fn on_shared_fault(&mut self, seen: &Observation, now: Instant) -> Option<Finding> {
+        // The suspects are safer where they are, also if the cause is a workload that is new each time.
+        self.search.0 = now;
         let present: Vec<_> = seen.workloads.iter().filter(|w| self.daemon_of(&w.id) == SHARED_DAEMON).collect();
         let templates = present.iter().map(|workload| workload.template.clone()).collect();
         let (before, earlier) =
@@ -191,7 +212,8 @@ impl Quarantine {
         if suspects.is_empty() {
             return None;
         }
-        self.search = (now, MIN_SEARCH.max(3 * (now - before)));
+        self.fault_gap = now - before;
+        self.search.1 = MIN_SEARCH.max(3 * self.fault_gap);
         self.record.suspect_templates.extend(suspects.iter().map(|workload| workload.template.clone()));
         let movable: Vec<_> =
             suspects.iter().filter(|w| w.movable).map(|w| (w.id.clone(), w.template.clone())).collect();
@@ -219,13 +241,18 @@ impl Quarantine {
                 self.record.cause_templates.extend(group.members.values().cloned());
                 findings.extend(group.members.keys().map(|id| Finding::Cause { workload: id.clone() }));
             } else {
-                still_suspect.extend(group.members.clone());
+                still_suspect.extend(mem::take(&mut group.members));
             }
         }
         // The faults of the shared daemon are explained, so the next one there counts as a first.
         self.last_fault = None;
-        self.clear_suspects();
-        self.record.suspect_templates.extend(still_suspect.iter().map(|(_, template)| template.clone()));
+        let QuarantineRecord { groups, suspect_templates, cause_templates, .. } = &mut self.record;
+        groups.retain(|_, group| group.is_cause || group.members.values().any(|t| cause_templates.contains(t)));
+        let replicas = groups.values().filter(|group| !group.is_cause).flat_map(|group| group.members.values());
+        *suspect_templates = replicas.chain(still_suspect.iter().map(|(_, template)| template)).cloned().collect();
+        if still_suspect.is_empty() {
+            self.search.1 = MIN_REPLICA_SEARCH.max(3 * self.fault_gap);
+        }
         self.divide(still_suspect, seen.spare_servers);
         findings
     }
@@ -252,7 +279,12 @@ impl Quarantine {
     }
 
     fn forget(&mut self, seen: &Observation, now: Instant) {
-        if seen.workloads.iter().any(|workload| self.record.suspect_templates.contains(&workload.template)) {
+        // A front end that cannot read its workloads' settings does not know their templates.
+        let is_suspect = |Workload { id, template, .. }: &Workload| {
+            self.record.suspect_templates.contains(template)
+                || (self.daemon_of(id) != SHARED_DAEMON && !self.is_cause(id))
+        };
+        if seen.workloads.iter().any(is_suspect) {
             self.suspect_last_seen = now;
         }
         if now - self.search.0 >= self.search.1 || now - self.suspect_last_seen >= ABSENCE_LIMIT {
@@ -260,6 +292,9 @@ impl Quarantine {
         }
         let QuarantineRecord { groups, cause_templates, known, .. } = &mut self.record;
         groups.retain(|_, group| group.members.keys().any(|id| known.contains(id)));
+        for group in groups.values_mut().filter(|group| group.is_cause) {
+            group.members.retain(|id, _| known.contains(id));
+        }
         for workload in &seen.workloads {
             if groups.values().any(|group| group.is_cause && group.members.contains_key(&workload.id)) {
                 self.template_last_seen.insert(workload.template.clone(), now);
@@ -335,8 +370,46 @@ mod tests {
     fn the_third_fault_names_the_cause_and_frees_its_fellow_replicas() {
         let mut gpu = Gpu::searching(&["a1", "a2", "b"]);
         assert_eq!(gpu.fault(&["a2"]), [Finding::Cause { workload: "a2".into() }]);
-        assert_eq!((gpu.fault(&["a2"]), gpu.wait(100_000)), (vec![], vec![]));
+        assert_eq!((gpu.fault(&["a2"]), gpu.apart()), (vec![], vec!["a1", "a2"]));
+        assert_eq!(gpu.wait(54), []);
         assert_eq!((gpu.apart(), gpu.quarantine.is_searching()), (vec!["a2"], false));
+    }
+
+    #[test]
+    fn replicas_that_all_fault_are_named_in_one_search() {
+        let mut gpu = Gpu::searching(&["a1", "a2", "a3", "b"]);
+        for id in ["a1", "a2", "a3"] {
+            assert_eq!(gpu.fault(&[id]), [Finding::Cause { workload: id.into() }]);
+            gpu.wait(40);
+            assert_eq!(gpu.apart(), ["a1", "a2", "a3"]);
+        }
+        assert!(!gpu.quarantine.is_searching());
+    }
+
+    #[test]
+    fn replacements_share_a_daemon_once_no_memory_is_spare() {
+        let mut gpu = Gpu::searching(&["a0", "b"]);
+        gpu.fault(&["a0"]);
+        gpu.seen.spare_servers = 3;
+        gpu.seen.workloads.extend((1..30).map(|n| workload(&format!("a{n}"))));
+        assert_eq!((gpu.wait(1).len(), gpu.apart().len(), gpu.quarantine.daemons().len()), (29, 30, 3));
+    }
+
+    #[test]
+    fn suspects_stay_apart_while_a_workload_that_is_new_each_time_faults_the_shared_daemon() {
+        let mut gpu = Gpu::searching(&["a", "b"]);
+        for id in ["c", "d", "e", "f"] {
+            gpu.seen.workloads = ["a", "b", id].map(workload).into();
+            gpu.wait(200);
+            assert_eq!((gpu.fault(&[id]), gpu.apart()), (vec![], vec!["a", "b"]));
+        }
+    }
+
+    #[test]
+    fn the_search_goes_on_while_the_suspects_templates_are_unknown() {
+        let mut gpu = Gpu::searching(&["a", "b"]);
+        gpu.seen.workloads.iter_mut().for_each(|workload| workload.template = format!("UID of {}", workload.id));
+        assert_eq!((gpu.wait(100), gpu.apart()), (vec![], vec!["a", "b"]));
     }
 
     #[test]
@@ -441,6 +514,7 @@ mod tests {
                 named.extend(gpu.fault(&[cause]).into_iter().filter(|found| matches!(found, Finding::Cause { .. })));
                 prop_assert!(gpu.quarantine.daemons().len() <= spare_servers.max(2));
             }
+            gpu.wait(60);
             prop_assert_eq!((named, gpu.apart()), (vec![Finding::Cause { workload: cause.into() }], vec![cause]));
         }
     }

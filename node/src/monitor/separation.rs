@@ -40,8 +40,7 @@ pub struct Separation {
 
 impl Separation {
     pub fn load(backends: &Backends) -> Self {
-        let stored = backends.pipe_dirs.load_record().and_then(|text| Ok(serde_json::from_str(&text)?));
-        let stored: QuarantineRecord = stored.unwrap_or_default();
+        let stored = Self::read(backends).unwrap_or_default();
         Self {
             quarantine: Quarantine::new(stored.clone(), backends.now()),
             stored,
@@ -50,6 +49,10 @@ impl Separation {
             retired: None,
             rejoining: None,
         }
+    }
+
+    fn read(backends: &Backends) -> Option<QuarantineRecord> {
+        serde_json::from_str(&backends.pipe_dirs.load_record().ok()?).ok()
     }
 
     /// For the keeper. `None` until it is known which of its present ones have clients.
@@ -74,10 +77,11 @@ impl Separation {
     }
 
     /// No share is left, so the extra daemons are stopped. A cause's template is still remembered.
-    pub fn on_held_whole(&mut self, now: Instant) {
+    pub fn on_held_whole(&mut self, now: Instant) -> QuarantineStatus {
         self.quarantine.end_search();
         self.quarantine.update(&Observation::default(), now);
         self.retired = Some(BTreeSet::new());
+        QuarantineStatus { templates: self.quarantine.cause_templates().clone(), ..Default::default() }
     }
 
     /// `new_clients` are the processes that have just made their context.
@@ -158,9 +162,14 @@ impl Separation {
 
     fn store(&mut self, backends: &Backends) {
         let record = self.quarantine.record();
-        if *record != self.stored {
+        let has_changed = *record != self.stored;
+        // The state folder may have been emptied, or the last write may have failed.
+        let is_lost = || Self::read(backends).is_none_or(|stored| stored != *record);
+        if has_changed || (record.has_findings() && is_lost()) {
             let text = serde_json::to_string(record).map_err(std::io::Error::from);
-            if let Err(error) = text.and_then(|text| backends.pipe_dirs.store_record(&text)) {
+            if let Err(error) = text.and_then(|text| backends.pipe_dirs.store_record(&text))
+                && has_changed
+            {
                 warn!("storing the quarantine's record: {error}");
             }
             self.stored = record.clone();

@@ -64,3 +64,18 @@ async fn processes_that_start_cuda_and_make_no_context_are_only_delayed() {
     assert!(!waiting.iter_mut().any(|is_waiting| is_waiting()));
     assert_eq!(harness.machine().actions, []);
 }
+
+#[tokio::test]
+async fn a_modest_containers_second_process_gets_a_context_from_the_greedy_one() {
+    let mut harness = with_contexts(46).await;
+    harness.machine().allocations.extend([allocation("b", Some(1)), allocation("c", Some(1))]);
+    harness.machine().spawn_client(1, "b", 50);
+    let mut is_waiting = harness.start_cuda(2, "b");
+    harness.poll_for_seconds(3).await;
+    assert!(!is_waiting());
+    assert_eq!(harness.machine().living(), Vec::from_iter((1..=2).chain(56..=100)));
+    assert_eq!(
+        harness.take_events(),
+        [GpuEvent::TooManyContexts { container: allocation("a", None).id, contexts: 46 }]
+    );
+}

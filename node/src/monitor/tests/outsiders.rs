@@ -1,6 +1,6 @@
 //! Processes with a newer `libcuda` than the driver's, and processes whose mounts were deleted.
 
-use gpushare_api::gpu::Health;
+use gpushare_api::gpu::{Health, Mode};
 
 use super::{
     Harness,
@@ -22,15 +22,29 @@ async fn the_process_that_hangs_the_daemon_is_killed_and_no_other_whatever_the_k
             machine.spawn(2, "b");
             machine.spawn_outside_mps(3, "b", 600);
             machine.spawn(4, "not on this GPU");
-            machine.with_newer_libcuda = [1, 3, 4].into();
+            machine.spawn(5, "b");
+            machine.with_newer_libcuda = [1, 3, 4, 5].into();
             machine.mps_failure = MpsFailure::HungBy(1);
             machine.keeper.as_mut().unwrap().connected = connected;
         }
-        harness.poll_for_seconds(3).await;
+        harness.poll_for_seconds(4).await;
         assert_eq!(harness.machine().actions, [Kill(1)]);
         assert_eq!(harness.take_events(), [newer_libcuda("b", false), newer_libcuda("a", true)]);
         assert_eq!((harness.status().health, harness.status().faults), (Health::Healthy, 0));
     }
+}
+
+#[tokio::test]
+async fn one_slow_query_kills_no_process_that_has_only_loaded_a_newer_libcuda() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().spawn(1, "a");
+    harness.machine().with_newer_libcuda.insert(1);
+    harness.machine().spawn(9, "not on this GPU");
+    harness.machine().mps_failure = MpsFailure::HungBy(9);
+    harness.poll_for(&[Mode::Shared]).await;
+    harness.machine().exit(9);
+    harness.poll_for_seconds(3).await;
+    assert_eq!(harness.machine().actions, []);
 }
 
 #[tokio::test]

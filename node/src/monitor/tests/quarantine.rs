@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpushare_api::gpu::Health;
+use gpushare_api::gpu::{Health, Mode};
 
-use super::Harness;
+use super::{Harness, fakes::MpsFailure};
 use crate::{fixtures::allocation, monitor::GpuEvent, pipe_dirs::PipeMount, state_dir::SHARED_DAEMON};
 
 const WORKLOADS: [&str; 4] = ["a", "b", "c", "culprit"];
@@ -138,4 +138,38 @@ async fn a_replacement_from_elsewhere_starts_cuda_only_once_its_own_daemon_is_up
     harness.machine().on_gpu[0].used_mib = 3000;
     harness.poll().await;
     assert_eq!(harness.machine().actions[0], super::fakes::Action::TerminateClient(1));
+}
+
+#[tokio::test]
+async fn a_fault_that_a_slow_query_shows_again_counts_once() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().spawn_client(1, "a", 600);
+    harness.machine().slow_to_exit.insert(1);
+    harness.poll().await;
+    harness.machine().fault_by(1);
+    harness.poll_for(&[Mode::Shared]).await;
+    harness.machine().spawn(9, "not on this GPU");
+    harness.machine().mps_failure = MpsFailure::HungBy(9);
+    harness.poll().await;
+    harness.machine().exit(9);
+    harness.poll_for_seconds(2).await;
+    assert_eq!((harness.status().faults, harness.status().quarantine.is_searching), (1, false));
+}
+
+#[tokio::test]
+async fn a_quarantine_outlasts_an_emptied_state_folder_and_a_whole_gpu_container() {
+    let mut node = Node::new().await;
+    node.run(60, true).await;
+    node.harness.machine().quarantine_record.clear();
+    node.run(1, false).await;
+    node.harness = Harness::on(node.harness.fake.clone(), 5);
+    node.run(1, false).await;
+    let quarantine = node.harness.status().quarantine;
+    assert_eq!(quarantine.causes, [allocation("culprit", None).id].into());
+
+    let living = node.harness.machine().living();
+    living.into_iter().for_each(|pid| node.harness.machine().exit(pid));
+    node.harness.machine().allocations = vec![allocation("whole", None)];
+    node.harness.poll_for_seconds(1).await;
+    assert_eq!((quarantine.templates.len(), node.harness.status().quarantine.templates), (1, quarantine.templates));
 }
