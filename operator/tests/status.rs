@@ -97,6 +97,7 @@ fn use_is_written_sparingly_trouble_at_once_and_nothing_when_idle() {
 #[test]
 fn busy_shares_take_turns_to_write_their_usage_and_news_does_not_wait() {
     let mut fixture = Fixture::new();
+    fixture.index.set_share(&Key::new("ns", "s"), None);
     let names: Vec<_> = (0..100).map(|number| format!("s{number}")).collect();
     let store = |fixture: &mut Fixture, name: &str, status: &GpuShareStatus| {
         let share = json!({"metadata": {}, "spec": {"memory": "4Gi"}, "status": status});
