@@ -58,6 +58,8 @@ pub const VISIBLE_DEVICES_ENV: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const CUDA_HOOK_ENV: &str = "CUDA_INJECTION64_PATH";
 /// The socket on which that library asks whether the process may start CUDA.
 pub const START_SOCKET_ENV: &str = "GPUSHARE_START_SOCKET";
+/// For how long it asks again while that socket gives no answer.
+pub const START_RETRY_ENV: &str = "GPUSHARE_START_RETRY_SECONDS";
 pub const USABLE_MEMORY_ENV: &str = "GPUSHARE_MEMORY_MIB";
 pub const MEMORY_FRACTION_ENV: &str = "GPUSHARE_MEMORY_FRACTION";
 pub const PYTHON_SPAWN_ENV: &str = "GPUSHARE_PYTHON_SPAWN";

@@ -2,7 +2,8 @@
 //! and before it connects to MPS.
 //!
 //! It connects to `GPUSHARE_START_SOCKET` and does as the node says; `node/src/start_socket.rs` has the protocol. If
-//! anything fails, or the node is silent, the process goes on as if the library were not there.
+//! the node does not answer, it asks again for `GPUSHARE_START_RETRY_SECONDS`, and then the process goes on as if the
+//! library were not there. By then the keeper has freed the memory of the processes that ended before this one.
 //!
 //! It must load in any image from glibc 2.17 on, so it calls only old libc functions, and has no path that allocates
 //! through Rust or panics: either would link in the standard library and newer symbols with it.
@@ -16,6 +17,7 @@ const WAIT: u8 = b'w';
 const LEAVE_MPS: u8 = b'l';
 /// The node sends `WAIT` every second.
 const SILENCE_LIMIT: libc::timeval = libc::timeval { tv_sec: 3, tv_usec: 0 };
+const RETRY_MICROSECONDS: u32 = 100_000;
 
 // Nothing here unwinds, but the standard library's unwind tables point at its panic machinery and so keep it linked.
 // This overrides that weak pointer. (`panic = "abort"` cannot be set for one crate of a workspace.)
@@ -31,21 +33,43 @@ std::arch::global_asm!(
 /// CUDA fixes the name. The result 1 means success.
 #[unsafe(export_name = "InitializeInjection")]
 extern "C" fn on_cuda_start() -> c_int {
-    // SAFETY: the names and values are C strings, and the socket is ours until it is closed. The variable that is set
-    // exists already, so glibc replaces one pointer and other threads can go on reading the environment.
+    // SAFETY: the names are C strings, and so is each value that is not null.
     unsafe {
         let path = libc::getenv(c"GPUSHARE_START_SOCKET".as_ptr());
-        let socket =
-            if path.is_null() { -1 } else { libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0) };
-        if socket >= 0 {
-            if connect(socket, CStr::from_ptr(path)) && answer(socket) == Some(LEAVE_MPS) {
-                copy_to_stderr(socket);
-                libc::setenv(c"CUDA_MPS_PIPE_DIRECTORY".as_ptr(), c"/run/gpushare/no-mps".as_ptr(), 1);
-            }
-            libc::close(socket);
+        let seconds = libc::getenv(c"GPUSHARE_START_RETRY_SECONDS".as_ptr());
+        let (began, seconds) = (now(), if seconds.is_null() { 0 } else { libc::atol(seconds) });
+        while !path.is_null() && !ask(CStr::from_ptr(path)) && seconds > 0 && now().wrapping_sub(began) <= seconds {
+            libc::usleep(RETRY_MICROSECONDS);
         }
     }
     1
+}
+
+/// Whole seconds on a clock that is never set.
+fn now() -> libc::time_t {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    time.tv_sec
+}
+
+/// Does as the node says. Returns whether it has answered.
+fn ask(path: &CStr) -> bool {
+    // SAFETY: the socket is ours until it is closed. The variable that is set exists already, so glibc replaces one
+    // pointer and other threads can go on reading the environment.
+    unsafe {
+        let socket = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
+        if socket < 0 {
+            return false;
+        }
+        let answer = if connect(socket, path) { answer(socket) } else { None };
+        if answer == Some(LEAVE_MPS) {
+            copy_to_stderr(socket);
+            libc::setenv(c"CUDA_MPS_PIPE_DIRECTORY".as_ptr(), c"/run/gpushare/no-mps".as_ptr(), 1);
+        }
+        libc::close(socket);
+        answer.is_some()
+    }
 }
 
 fn connect(socket: c_int, path: &CStr) -> bool {
@@ -68,8 +92,6 @@ fn connect(socket: c_int, path: &CStr) -> bool {
 /// The first byte that is not `WAIT`.
 fn answer(socket: c_int) -> Option<u8> {
     // A signal starts the socket's own time limit afresh, so frequent ones could keep it from ever passing.
-    // SAFETY: `time` takes a null pointer.
-    let now = || unsafe { libc::time(std::ptr::null_mut()) };
     let mut last_heard = now();
     loop {
         let mut byte = 0u8;

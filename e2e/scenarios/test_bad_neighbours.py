@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness import ROOT, kubectl, wait_for
-from harness.neighbours import ECHO, allocator, check_short_processes, with_newer_libcuda
+from harness.neighbours import ECHO, allocator, check_short_processes, failures, with_newer_libcuda
 from harness.tenants import assert_unharmed, gpu_status, server
 
 pytestmark = pytest.mark.cluster(values={"keeper.holdSeconds": 2}, exclusive=True, slow=True)
@@ -15,6 +15,20 @@ pytestmark = pytest.mark.cluster(values={"keeper.holdSeconds": 2}, exclusive=Tru
 
 def test_the_memory_of_processes_that_have_exited_never_comes_out_of_a_neighbours_share(ns, node):
     check_short_processes(ns, node, count=5)
+
+
+def test_held_memory_does_not_add_up_while_the_plugin_is_away(ns, node, release):
+    neighbour = allocator(ns, node, leaving_gib=5)
+    ns.share("four", memory="4Gi")
+    pod = ns.pod("short", "wait_for_file('/tmp/go'); neighbours.short_processes(4); idle()", share="four").wait_ready()
+    node.label({"gpushare.dev/enabled": None})
+    try:
+        wait_for(lambda: not release.pods(named="plugin"), "the plugin to leave")
+        pod.touch("/tmp/go")
+        assert (pod.report().get("failures"), failures(neighbour)) == (0, [])
+    finally:
+        node.label({"gpushare.dev/enabled": "true"})
+        release.wait()
 
 
 def test_a_container_that_keeps_overrunning_is_stopped_and_backs_off_and_its_neighbour_is_told(ns, node):

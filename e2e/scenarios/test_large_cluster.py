@@ -1,4 +1,4 @@
-"""In a cluster with many GPU nodes, usage figures are stored seldom, and everything else is as quick as in a small one."""
+"""With many GPU nodes, usage figures are stored seldom, and everything else is as quick as in a small cluster."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -32,7 +32,7 @@ class BadNeighbours:
         self.ns, self.node = ns, node
         self.kinds = itertools.cycle(random.sample(KINDS, len(KINDS)))
         self.turn_ends, self.kind, self.undo = 0, None, lambda: None
-        self.seen = Counter()
+        self.seen, self.timeline = Counter(), []
         self.overruns_began, self.failed_at = set(), set()
         ns.share("pair", memory="7Gi", placement="SameGpu")
         ns.create(deployment("allocator", 1, f"neighbours.allocate_and_free({MIB})", share="pair"))
@@ -43,6 +43,7 @@ class BadNeighbours:
             self.stop()
             self.kind, self.turn_ends = next(self.kinds), time.monotonic() + TURN_SECONDS
             self.undo = self.start(self.kind)
+            self.timeline.append((time.time(), f"the turn of {self.kind}"))
 
     def stop(self):
         self.read_logs()
@@ -80,6 +81,13 @@ class BadNeighbours:
                     self.overruns_began.add(report["began"])
                 elif report.get("code") == 2 and pod.name.startswith("allocator"):
                     self.failed_at.add(report["at"])
+
+    def lead_up(self, times):
+        """What happened in the minute before each of these times."""
+        overruns = [(at, "an overrunner's start") for at in self.overruns_began]
+        happened = [(at, what) for at, what in self.timeline + overruns if any(0 <= t - at <= 60 for t in times)]
+        failures = {(round(at), "FAILED ALLOCATIONS") for at in times}
+        return "\n".join(f"{time.ctime(at)} {what}" for at, what in sorted({*happened, *failures}))
 
     def unexplained_failures(self):
         """The times at which the allocator was refused memory, other than just after an overrunner's start."""

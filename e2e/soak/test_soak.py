@@ -45,11 +45,14 @@ class Chaos:
             shutil.rmtree(entry, ignore_errors=True) if entry.is_dir() else entry.unlink(missing_ok=True)
 
     def delete_a_component(self):
-        self.random.choice(self.release.pods()).delete(wait=False)
+        pod = self.random.choice(self.release.pods())
+        pod.delete(wait=False)
+        self.bad.timeline.append((time.time(), f"{pod.name} is deleted"))
 
     def kill_a_component(self):
         program = self.random.choice([*PROGRAMS, "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"])
         os.kill(self.random.choice(pids(program)), signal.SIGKILL)
+        self.bad.timeline.append((time.time(), f"{program} is killed"))
 
     def restart_the_kubelet(self):
         self.node.restart_kubelet()
@@ -144,7 +147,8 @@ def test_nothing_is_lost_stuck_or_growing(ns, node, release, pytestconfig):
     print(
         f"{len(chaos.bad.failed_at)} failed allocations, after {len(chaos.bad.overruns_began)} starts of an overrunner"
     )
-    assert chaos.bad.unexplained_failures() == []
+    unexplained = chaos.bad.unexplained_failures()
+    assert unexplained == [], chaos.bad.lead_up(unexplained)
     assert seconds < 3 * TURN_SECONDS * len(KINDS) or set(chaos.bad.seen) == set(KINDS)
     assert after.keys() == before.keys(), "one of our processes exited by itself"
     for process, (memory, opened) in before.items():

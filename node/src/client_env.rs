@@ -7,8 +7,8 @@ use gpushare_api::{
     compute_limit::NO_LIMIT,
     memory::{limit_mib, usable_mib},
     names::{
-        COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV, PIPE_DIRECTORY_ENV, START_SOCKET_ENV,
-        USABLE_MEMORY_ENV, memory_limit,
+        COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV, PIPE_DIRECTORY_ENV, START_RETRY_ENV,
+        START_SOCKET_ENV, USABLE_MEMORY_ENV, memory_limit,
     },
 };
 
@@ -26,9 +26,14 @@ pub fn for_share(gpu: &GpuInfo, gib: u32, default_percent: u32, pipe_directory: 
 }
 
 /// The variables that make a process ask on the start socket before it starts CUDA. The paths are as the process sees
-/// them.
-pub fn for_start_socket(hook_library: &str, client_dir: &str) -> [(&'static str, String); 2] {
-    [(CUDA_HOOK_ENV, hook_library.to_owned()), (START_SOCKET_ENV, format!("{client_dir}/{}", start_socket::FILE_NAME))]
+/// them. Without an answer it waits out the keeper's hold, so that held memory cannot add up.
+pub fn for_start_socket(hook_library: &str, client_dir: &str, hold_seconds: u64) -> [(&'static str, String); 3] {
+    let retry_seconds = if hold_seconds == 0 { 0 } else { hold_seconds + 1 };
+    [
+        (CUDA_HOOK_ENV, hook_library.to_owned()),
+        (START_SOCKET_ENV, format!("{client_dir}/{}", start_socket::FILE_NAME)),
+        (START_RETRY_ENV, retry_seconds.to_string()),
+    ]
 }
 
 /// The usable memory as a fraction of the GPU's, rounded down, for inference engines that are sized by a fraction.

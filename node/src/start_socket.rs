@@ -1,8 +1,8 @@
 //! The socket on which a process asks, through the library of `cuda-hook/`, whether it may start CUDA.
 //!
-//! The process sends nothing: its connection gives its PID. It is sent `w` every second while it has to wait. Then the
-//! connection is closed, which means "go on"; or it is sent `l` and a line for its standard error, which mean "go on
-//! outside MPS". A pod keeps the library that it started with, so this can only gain answers.
+//! The process sends nothing: its connection gives its PID. It is sent `w` every second while it has to wait. Then it is
+//! sent `g`, which means "go on"; or `l` and a line for its standard error, which mean "go on outside MPS". Without an
+//! answer it asks again for a while. A pod keeps the library that it started with, so this can only gain answers.
 
 use std::{fs, future::Future, io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::state_dir;
 
 /// In the GPU's client folder.
 pub const FILE_NAME: &str = "start.sock";
-/// Any more processes than this start without waiting.
+/// Any more processes than this get no answer.
 const MAX_WAITING: usize = 256;
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -72,7 +72,7 @@ async fn answer(mut stream: UnixStream, decision: impl Future<Output = StartAnsw
     loop {
         match timeout(INTERVAL, &mut decision).await {
             Err(_) => stream.write_all(b"w").await?,
-            Ok(StartAnswer::Go) => return Ok(()),
+            Ok(StartAnswer::Go) => return stream.write_all(b"g").await,
             Ok(StartAnswer::GoOutsideMps(why)) => {
                 return stream.write_all(format!("lgpushare: {why}\n").as_bytes()).await;
             }

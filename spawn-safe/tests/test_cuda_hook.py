@@ -61,7 +61,7 @@ def test_a_process_waits_for_as_long_as_the_node_says_so(asking):
             connection.send(b"w")
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.5)
-        connection.close()
+        connection.send(b"g")
         assert process.communicate(timeout=60) == ("0 /own\n", "")
 
 
@@ -81,3 +81,18 @@ def test_a_process_leaves_mps_only_when_told_to(asking, answer, expected):
 
 def test_without_the_nodes_socket_a_process_starts_as_usual(start):
     assert start().communicate(timeout=60) == ("0 /own\n", "")
+
+
+def test_a_process_asks_again_if_the_node_goes_away_and_gives_up_in_the_end(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUSHARE_START_RETRY_SECONDS", "1")
+    assert start().communicate(timeout=60) == ("0 /own\n", "")
+
+    monkeypatch.setenv("GPUSHARE_START_RETRY_SECONDS", "600")
+    with start() as process, socket.socket(socket.AF_UNIX) as node:
+        node.settimeout(60)
+        node.bind(str(tmp_path / "s"))
+        node.listen()
+        for answer in (b"", b"w", b"lback\n"):
+            with node.accept()[0] as connection:
+                connection.send(answer)
+        assert process.communicate(timeout=60) == ("0 /run/gpushare/no-mps\n", "back\n")

@@ -27,7 +27,8 @@ fn mount(host: &Path, container: &str) -> Mount {
 pub fn share(setup: &NodeSetup, gpu: &GpuInfo, gib: u32, pipe_dir: u32) -> ContainerAllocateResponse {
     let mut response = setup.injection.response(&[gpu]);
     let env = client_env::for_share(gpu, gib, setup.config.default_compute_limit_percent, MPS_MOUNT);
-    let env = env.into_iter().chain(client_env::for_start_socket(CUDA_HOOK_LIBRARY, MPS_SOCKETS_MOUNT));
+    let hook = client_env::for_start_socket(CUDA_HOOK_LIBRARY, MPS_SOCKETS_MOUNT, setup.config.hold_seconds);
+    let env = env.into_iter().chain(hook);
     response.envs.extend(env.map(|(name, value)| (name.to_owned(), value)));
     response.mounts.push(mount(&setup.config.state_dir.pipe_dir(&gpu.uuid, pipe_dir), MPS_MOUNT));
     response.mounts.push(mount(&setup.config.state_dir.client_dir(&gpu.uuid), MPS_SOCKETS_MOUNT));

@@ -68,8 +68,9 @@ impl CudaStarts {
             let Some(container) = process.owner().and_then(|owner| container_of(seen.containers, &owner)) else {
                 continue;
             };
-            let has_held_memory =
-                seen.releasing.iter().any(|pid| clients.container_of(*pid) == Some(&container.allocation.id));
+            // A new monitor does not know whose the processes were that died before it started.
+            let may_be_own = |pid: &u32| clients.container_of(*pid).is_none_or(|id| *id == container.allocation.id);
+            let has_held_memory = seen.releasing.iter().any(may_be_own);
             let may_ask = daemon_is_ready(container) && (has_room || !has_held_memory);
             match if may_ask { contexts::grant(seen, clients, container) } else { ContextGrant::Undecided } {
                 ContextGrant::Undecided => self.waiting.push(start),

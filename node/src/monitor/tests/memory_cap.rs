@@ -176,3 +176,18 @@ async fn memory_outside_every_allocation_is_reported_once_it_has_lasted() {
     harness.poll().await;
     assert_eq!(harness.status().external_mib, 0);
 }
+
+#[tokio::test]
+async fn under_a_new_monitor_a_process_waits_for_held_memory_whose_container_is_unknown() {
+    let mut harness = Harness::healthy().await;
+    harness.machine().allocations[1].memory_gib = Some(11);
+    harness.machine().spawn_client(1, "a", 4000);
+    harness.machine().die(1);
+    harness = Harness::on(harness.fake.clone(), 5);
+    let mut is_waiting = harness.start_cuda(2, "a");
+    harness.poll_for_seconds(3).await;
+    assert!(is_waiting());
+    harness.machine().release(1);
+    harness.poll().await;
+    assert!(!is_waiting());
+}
