@@ -72,7 +72,10 @@ class Chaos:
 
 
 def settle(ns, node, release):
-    """Checks that every wanted pod serves, that both GPUs can be filled once the pods have gone, and the views."""
+    """Checks that every wanted pod serves, that both GPUs can be filled once the pods have gone, and the views.
+
+    Returns our processes' footprints while no pod runs.
+    """
     # The kubelet's own delay before it restarts a container that keeps being killed grows to five minutes.
     timeout = 420
     for size in SIZES:
@@ -103,8 +106,10 @@ def settle(ns, node, release):
     assert {finding["reason"] for finding in findings if finding["status"] != "Ok"} <= {"RecentFaults"}
     named = {event["involvedObject"]["name"] for event in ns.events("GpuQuarantined")}
     assert all(name.startswith("bad-faulter") for name in named), named
+    idle = footprints()
     ns.patch("Deployment", "allocator", {"spec": {"replicas": 1}})
     ns.wait_ready(1, "app=allocator")
+    return idle
 
 
 def footprints():
@@ -137,11 +142,9 @@ def test_nothing_is_lost_stuck_or_growing(ns, node, release, pytestconfig):
     settle(ns, node, release)
     # A killed process forgets its leaks, so growth is measured while ours are left alive: after a warm-up, and again.
     chaos.run(seconds * 0.1, to_pods)
-    settle(ns, node, release)
-    before = footprints()
+    before = settle(ns, node, release)
     chaos.run(seconds * 0.4, to_pods)
-    settle(ns, node, release)
-    after = footprints()
+    after = settle(ns, node, release)
 
     print(f"\n{dict(chaos.done)}\n{dict(chaos.bad.seen)}")
     print(
