@@ -94,8 +94,8 @@ def test_a_hundred_deaths_and_an_upgrade_fail_no_request_and_one_death_does_with
         list(pool.map(lambda n: start_and_stop(ns, f"victim-{n}", ways[n]), range(len(ways))))
     wait_for(lambda: gpu_status(node)["contexts"] == 1, "the victims to be gone")
     [keeper] = pids("gpushare-keeper")
-    own = descriptors(host_pid(neighbour), "/dev/nvidia")
-    wait_for(lambda: descriptors(keeper, "/dev/nvidia") == own, "the keeper to hold the neighbour's descriptors alone")
+    own = descriptors(host_pid(neighbour), "nvidia")
+    wait_for(lambda: descriptors(keeper, "nvidia") == own, "the keeper to hold the neighbour's descriptors alone")
     assert_unharmed(neighbour)
     figures(deaths={way: ways.count(way) for way in ways}, served_meanwhile=neighbour.reports()[-1]["served"], failed=0)
 

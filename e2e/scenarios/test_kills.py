@@ -25,7 +25,7 @@ IGNORES_SIGTERM = ("--kernel-seconds=1", "--ignore-sigterm")
 def wait_all_released(node):
     wait_for(lambda: "tenants" not in gpu_status(node), "the GPU to have no tenants")
     [keeper] = pids("gpushare-keeper")
-    wait_for(lambda: descriptors(keeper, "/dev/nvidia") == 0, "the keeper to let go of every descriptor")
+    wait_for(lambda: descriptors(keeper, "nvidia") == 0, "the keeper to let go of every descriptor")
 
 
 def test_deleting_a_pod_with_long_kernels_twenty_times_harms_no_one(ns, node):

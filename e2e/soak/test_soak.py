@@ -98,7 +98,7 @@ def settle(ns, node, release):
         filler.delete()
     wait_for(lambda: node.gpu_node()["status"]["summary"]["freeGib"] == "23,23", "all GPU memory to be free")
     wait_node_reason(node, "Serving")
-    wait_for(lambda: descriptors(pids("gpushare-keeper")[0], "/dev/nvidia") == 0, "the keeper to close its descriptors")
+    wait_for(lambda: descriptors(pids("gpushare-keeper")[0], "nvidia") == 0, "the keeper to close its descriptors")
     wait_for(lambda: len(pids("nvidia-cuda-mps-control")) == 2, "the extra MPS daemons to be stopped")
     findings = wait_for(lambda: json.loads(kubectl("gpushare", "doctor", "--output=json")), "doctor to pass")[
         "findings"

@@ -85,12 +85,15 @@ def pids(program: str) -> list[int]:
     return found
 
 
-def descriptors(pid: int, leading_to: str = "") -> int:
-    """How many of a process's open descriptors lead to a path that starts so."""
+def descriptors(pid: int, named: str = "") -> int:
+    """How many of a process's open descriptors lead to a file whose name starts so.
+
+    A path would not do: it loses its /dev once the container that had that mount is gone.
+    """
     count = 0
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
-            count += str(link.readlink()).startswith(leading_to)
+            count += link.readlink().name.startswith(named)
     return count
 
 
