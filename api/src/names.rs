@@ -65,12 +65,14 @@ pub const MEMORY_FRACTION_ENV: &str = "GPUSHARE_MEMORY_FRACTION";
 pub const PYTHON_SPAWN_ENV: &str = "GPUSHARE_PYTHON_SPAWN";
 /// `on` or `off`. It is set only when the share sets `engineSizing`.
 pub const ENGINE_SIZING_ENV: &str = "GPUSHARE_ENGINE_SIZING";
+/// `on` or `off`: whether small matrix products get an SM count target.
+pub const LEAN_KERNELS_ENV: &str = "GPUSHARE_LEAN_KERNELS";
 
 /// In a share container: the folder with the MPS daemon's `control` socket.
 pub const MPS_MOUNT: &str = "/run/gpushare/mps";
 /// In a share container: the folder with the socket to which that `control` is a symbolic link.
 pub const MPS_SOCKETS_MOUNT: &str = "/run/gpushare/mps-sockets";
-/// In a share container: the preload library, the CUDA hook and the Python package.
+/// In a share container: the preload library, the CUDA hook and shim, and the Python package.
 pub const SPAWN_SAFE_MOUNT: &str = "/run/gpushare/spawn-safe";
 pub const PRELOAD_LIBRARY: &str = "/run/gpushare/spawn-safe/libgpushare_preload.so";
 pub const CUDA_HOOK_LIBRARY: &str = "/run/gpushare/spawn-safe/libgpushare_cuda_hook.so";

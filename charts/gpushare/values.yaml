@@ -53,6 +53,8 @@ workloads:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   # For pods that name none. Set it to use the NVIDIA runtime where that is not the nodes' default.
   runtimeClassName: ""
+  # In share pods, cuBLAS runs small matrix products on few SMs. A container's own GPUSHARE_LEAN_KERNELS, on or off, wins.
+  leanKernels: true
 
 # The container that admission adds to each share pod.
 sidecar:

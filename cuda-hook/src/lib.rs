@@ -5,8 +5,12 @@
 //! the node does not answer, it asks again for `GPUSHARE_START_RETRY_SECONDS`, and then the process goes on as if the
 //! library were not there. By then the keeper has freed the memory of the processes that ended before this one.
 //!
+//! It then loads the library of `cuda-shim/`, if lean kernels are on.
+//!
 //! It must load in any image from glibc 2.17 on, so it calls only old libc functions, and has no path that allocates
 //! through Rust or panics: either would link in the standard library and newer symbols with it.
+
+mod shim;
 
 use std::{
     ffi::{CStr, c_int},
@@ -42,6 +46,7 @@ extern "C" fn on_cuda_start() -> c_int {
             libc::usleep(RETRY_MICROSECONDS);
         }
     }
+    shim::load_if_wanted();
     1
 }
 

@@ -39,6 +39,9 @@ pub struct Config {
     /// not known to be safe on the card.
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=100))]
     pub default_compute_limit_percent: u32,
+    /// Leaves cuBLAS's choice of kernels alone, except in containers that set GPUSHARE_LEAN_KERNELS=on.
+    #[arg(long)]
+    pub no_lean_kernels: bool,
     /// How long the keeper holds a dead client's descriptors. 0 turns the protection off.
     #[arg(long, default_value_t = 5)]
     pub hold_seconds: u64,

@@ -7,6 +7,7 @@ from harness import condition, kubectl, wait_for
 pytestmark = pytest.mark.cluster(gpus="16:L4,16:H100-HBM3,16:H100-PCIe,16:B200", exclusive=True)
 
 CAP = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+LEAN = "GPUSHARE_LEAN_KERNELS"
 IDENTIFY = "report(**Gpu().identify()); idle()"
 
 
@@ -66,3 +67,12 @@ def test_a_running_pod_with_an_unsafe_cap_is_flagged(ns):
     assert (ready["status"], ready["reason"]) == ("False", "UnsafeComputeLimit")
     assert "43 % makes cuBLAS give wrong results" in pod.logs("gpushare")
     assert "UnsafeComputeLimit" in kubectl("gpushare", "doctor", "old", "-n", ns.name, "-o", "json", fails=True)
+
+
+def test_lean_kernels_are_on_unless_the_container_or_the_chart_turns_them_off(ns, release):
+    def switch(name, **pod):
+        return start(ns, name, "HBM3", pod=pod).wait_ready().exec("printenv", LEAN).strip()
+
+    assert (switch("default"), switch("own", env={LEAN: "off"})) == ("on", "off")
+    release.upgrade({"workloads": {"leanKernels": False}})
+    assert (switch("chart"), switch("own-again", env={LEAN: "on"})) == ("off", "on")

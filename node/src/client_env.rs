@@ -7,8 +7,8 @@ use gpushare_api::{
     compute_limit::NO_LIMIT,
     memory::{limit_mib, usable_mib},
     names::{
-        COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV, PIPE_DIRECTORY_ENV, START_RETRY_ENV,
-        START_SOCKET_ENV, USABLE_MEMORY_ENV, memory_limit,
+        COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, LEAN_KERNELS_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV, PIPE_DIRECTORY_ENV,
+        START_RETRY_ENV, START_SOCKET_ENV, USABLE_MEMORY_ENV, memory_limit,
     },
 };
 
@@ -34,6 +34,10 @@ pub fn for_start_socket(hook_library: &str, client_dir: &str, hold_seconds: u64)
         (START_SOCKET_ENV, format!("{client_dir}/{}", start_socket::FILE_NAME)),
         (START_RETRY_ENV, retry_seconds.to_string()),
     ]
+}
+
+pub fn for_lean_kernels(enabled: bool) -> (&'static str, String) {
+    (LEAN_KERNELS_ENV, if enabled { "on" } else { "off" }.to_owned())
 }
 
 /// The usable memory as a fraction of the GPU's, rounded down, for inference engines that are sized by a fraction.

@@ -4,12 +4,14 @@ e2e/simulated-driver/with-gpus pytest spawn-safe/tests
 
 GPUSHARE_TEST_PYTHONS lists the interpreters to try, separated by colons; the default is the one that runs pytest.
 GPUSHARE_TEST_ENGINES is a folder with the packages of requirements-no-deps.txt.
+GPUSHARE_TEST_OLD_GLIBC is a system root with glibc 2.17.
 """
 
 import os
 import sys
 
 import pytest
+from cublas import stand_in
 from sandbox import Sandbox, install
 
 PYTHONS = os.environ.get("GPUSHARE_TEST_PYTHONS", sys.executable).split(":")
@@ -18,6 +20,11 @@ PYTHONS = os.environ.get("GPUSHARE_TEST_PYTHONS", sys.executable).split(":")
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
     return install(tmp_path_factory.mktemp("spawn-safe"))
+
+
+@pytest.fixture(scope="session")
+def cublas(tmp_path_factory):
+    return stand_in.build(tmp_path_factory.mktemp("cublas") / "13")
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
 DEADLINE = int(os.environ.get("GPUSHARE_TIMEOUT", 120))
+LEAN_KERNELS = {"CUDA_INJECTION64_PATH": str(BUILT / "libgpushare_cuda_hook.so"), "GPUSHARE_LEAN_KERNELS": "on"}
 
 RESTARTED = "was restarted in a new interpreter"
 VERBOSE = re.compile(r"gpushare: (answered |sized |skipped |\S+ (is spawned|stays forked): ).*\n")
@@ -88,6 +89,12 @@ class Sandbox:
 
     def output(self, program, *arguments, **options):
         return quiet(self.run(program, *arguments, **options))
+
+
+def with_lean_kernels(box, *command, gpus="16:H200", **variables):
+    """The output of a command that runs on simulated GPUs of its own, with the CUDA hook and the shim."""
+    variables = {"SIMULATED_GPU": str(BUILT / "simulated-gpu"), **LEAN_KERNELS, **variables}
+    return quiet(box.command(ROOT / "e2e/simulated-driver/with-gpus", "--gpus", gpus, *command, **variables))
 
 
 def quiet(result):

@@ -37,6 +37,9 @@ spec:
             {{- end }}
             - --whole-resource={{ .Values.wholeGpuResource }}
             - --default-compute-limit-percent={{ .Values.defaults.computeLimitPercent }}
+            {{- if eq (toString .Values.workloads.leanKernels) "false" }}
+            - --no-lean-kernels
+            {{- end }}
             - --hold-seconds={{ .Values.keeper.holdSeconds }}
             - {{ printf "--device-plugin-dir=%s" .Values.node.devicePluginDir | quote }}
             - --pod-resources-socket=/run/pod-resources/kubelet.sock

@@ -28,7 +28,7 @@ pub fn share(setup: &NodeSetup, gpu: &GpuInfo, gib: u32, pipe_dir: u32) -> Conta
     let mut response = setup.injection.response(&[gpu]);
     let env = client_env::for_share(gpu, gib, setup.config.default_compute_limit_percent, MPS_MOUNT);
     let hook = client_env::for_start_socket(CUDA_HOOK_LIBRARY, MPS_SOCKETS_MOUNT, setup.config.hold_seconds);
-    let env = env.into_iter().chain(hook);
+    let env = env.into_iter().chain(hook).chain([client_env::for_lean_kernels(!setup.config.no_lean_kernels)]);
     response.envs.extend(env.map(|(name, value)| (name.to_owned(), value)));
     response.mounts.push(mount(&setup.config.state_dir.pipe_dir(&gpu.uuid, pipe_dir), MPS_MOUNT));
     response.mounts.push(mount(&setup.config.state_dir.client_dir(&gpu.uuid), MPS_SOCKETS_MOUNT));
@@ -72,5 +72,6 @@ mod tests {
         );
         assert_eq!(response.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"], "0=4096M");
         assert_eq!(response.envs["NVIDIA_VISIBLE_DEVICES"], "void");
+        assert_eq!(response.envs["GPUSHARE_LEAN_KERNELS"], "on");
     }
 }

@@ -104,7 +104,7 @@ def work(model: models.Model, order: Message, line: TextIO) -> None:
         identity = Gpu().identify()
         lanes = load(model, order)
         gc.disable()
-        settings = {name: value for name, value in os.environ.items() if name.startswith("CUDA_")}
+        settings = {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "GPUSHARE_LEAN"))}
         answer(**identity, settings=settings, torch=torch.__version__)
         wrong = ""
         for turn, window in enumerate(map(json.loads, line)):

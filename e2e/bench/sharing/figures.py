@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import geometric_mean, median
 
 from harness import Object
 from results import Target, percentile
 
-from .plan import DEFAULT, NVIDIA, PLAIN, SLICING, TUNED
+from .plan import DEFAULT, MODELS, NOT_LEAN, NVIDIA, PLAIN, SLICING, TUNED
 
 
 @dataclass
@@ -63,10 +63,21 @@ def targets(rows: list[Object]) -> Iterator[Target]:
         ("resnet", "1 busy", DEFAULT, NVIDIA, 1.3),
         ("overhead", "8 busy", "pod", PLAIN, 0.98),
         ("overhead", "1 busy", "pod", PLAIN, 0.98),
+        ("density", "16 busy", DEFAULT, SLICING, 5.8),
+        *(("lean", model, DEFAULT, NOT_LEAN, 0.92) for model in MODELS),
+        *(("lean", work, DEFAULT, NOT_LEAN, 0.98) for work in ("resnet x 128", "encoder x 32", "eager")),
     ]:
         if (table, load, way) in found and (table, load, baseline) in found:
             ratio = speed(table, load, way) / speed(table, load, baseline)
             yield Target(f"{load}: {way} against {baseline}", ratio, least=least)
+    grid = [(f"density of {model}", f"{count} busy") for model in MODELS for count in (2, 4, 8, 16)]
+    if all((*cell, way) in found for cell in grid for way in (DEFAULT, NVIDIA)):
+        ratios = [speed(*cell, DEFAULT) / speed(*cell, NVIDIA) for cell in grid]
+        yield Target(f"2 to 16 busy pods against {NVIDIA}: geometric mean", geometric_mean(ratios), least=1)
+        yield Target("the worst of those", min(ratios), least=0.83)
+    if all(("lean", "together", way) in found for way in (DEFAULT, NOT_LEAN)):
+        lean, plain = (found["lean", "together", way][0]["p99_ms"] for way in (DEFAULT, NOT_LEAN))
+        yield Target(f"p99 beside a bulk pod, against {NOT_LEAN}", lean / plain, most=1.1)
     if {("together", TUNED), ("together", SLICING), ("bulk alone", SLICING)} <= {key[1:] for key in found}:
         # Time-slicing cannot keep up, so its queue grows with the window. Its best showing leaves the queue out.
         ours = found["latency", "together", TUNED][0]["p99_ms"]

@@ -10,6 +10,7 @@ PRIORITY = "CUDA_MPS_CLIENT_PRIORITY"
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 MEMORY = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+LEAN = "GPUSHARE_LEAN_KERNELS"
 
 SAFE_CAPS: list[int] = json.loads(
     (Path(__file__).parents[3] / "charts/gpushare/files/safe-compute-limits.json").read_text()
@@ -27,6 +28,7 @@ PLAIN = "plain"
 """In place of a share: a process on the node, with the settings of a pod of the default share."""
 
 DEFAULT, TUNED, NVIDIA, SLICING, STREAMS = "default", "tuned", "NVIDIA's policy", "time-slicing", "one process"
+NOT_LEAN = "no lean kernels"
 PERIOD = 0.003
 
 
@@ -38,6 +40,7 @@ class Work:
 
 
 RESNET, BULK, EAGER = Work("resnet"), Work("resnet", batch=128), Work("resnet", graph=False)
+MODELS = ["resnet", "encoder", "decoder"]
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,15 @@ class WorkerGroup:
     def capped(self, percent: int, low: bool = False) -> "WorkerGroup":
         return self.with_env(**{CAP: percent, PRIORITY: int(low)})
 
+    def not_lean(self) -> "WorkerGroup":
+        return self.with_env(**{LEAN: "off"})
+
     def sliced(self) -> "WorkerGroup":
         """With no daemon to find, CUDA runs without MPS."""
-        return self.with_env(**{PIPES: "/nowhere", CAP: None, MEMORY: None, PRIORITY: None})
+        return self.not_lean().with_env(**{PIPES: "/nowhere", CAP: None, MEMORY: None, PRIORITY: None})
 
     def nvidia(self, tenants: int) -> "WorkerGroup":
-        return replace(self.capped(100 // tenants), memory_part=tenants)
+        return replace(self.not_lean().capped(100 // tenants), memory_part=tenants)
 
     @property
     def through_mps(self) -> bool:
@@ -134,7 +140,7 @@ def latency() -> Round:
 
 
 def overhead(table: str, group: WorkerGroup) -> Round:
-    ways = {"pod": group, PLAIN: replace(group, share=PLAIN)}
+    ways = {"pod": group.not_lean(), PLAIN: replace(group, share=PLAIN)}
     return Round(table, at_loads(ways, [8, 1]), seconds=0.3, repeats=8)
 
 
@@ -199,6 +205,36 @@ def tenants() -> list[Round]:
     ]
 
 
+def density() -> list[Round]:
+    """All pods are busy. Sixteen under NVIDIA's policy need a round of their own."""
+
+    def against_nvidia(model: str, counts: list[int]) -> Round:
+        group = WorkerGroup(Work(model), max(counts))
+        ways = {count: {DEFAULT: group, NVIDIA: replace(group, count=count).nvidia(count)} for count in counts}
+        return Round(f"density of {model}", [trial for count in counts for trial in at_loads(ways[count], [count])])
+
+    group = WorkerGroup(RESNET, 16)
+    slicing = Round("density", at_loads({DEFAULT: group, SLICING: group.sliced()}, [16]))
+    return [*(against_nvidia(model, counts) for model in MODELS for counts in ([2, 4, 8], [16])), slicing]
+
+
+def lean() -> list[Round]:
+    """What lean kernels cost where they cannot help. Three processes of each kind, since their rates differ."""
+
+    def alone(name: str, work: Work) -> list[Trial]:
+        group = WorkerGroup(work, 3)
+        return [
+            Trial(way, name, (Activity(each, 1),)) for way, each in ((DEFAULT, group), (NOT_LEAN, group.not_lean()))
+        ]
+
+    critical, bulk = WorkerGroup(RESNET, 3), WorkerGroup(BULK, 3)
+    small = [trial for model in MODELS for trial in alone(model, Work(model))] + alone("eager", EAGER)
+    large = alone("resnet x 128", BULK) + alone("encoder x 32", Work("encoder", batch=32))
+    together = [beside(DEFAULT, critical, bulk), beside(NOT_LEAN, critical.not_lean(), bulk.not_lean())]
+    rounds = [(small, 0.2), (large, 0.2), (together, 0.5)]
+    return [Round("lean", trials, seconds, repeats=6) for trials, seconds in rounds]
+
+
 def saturating() -> Round:
     group = WorkerGroup(BULK, 2)
     return Round("batch 128", at_loads({DEFAULT: group, NVIDIA: group.nvidia(2), SLICING: group.sliced()}, [2, 1]))
@@ -214,6 +250,8 @@ PARTS = {
     "priorities": [latency_sweep()],
     "settings": other_settings(),
     "tenants": tenants(),
+    "density": density(),
+    "lean": lean(),
     "encoder": [Round("encoder", at_loads(every_way(Work("encoder")), [8, 1]))],
     "decoder": [Round("decoder", at_loads(every_way(Work("decoder")), [8, 1]))],
     "eager": [Round("eager", at_loads(every_way(EAGER), [8, 1]))],

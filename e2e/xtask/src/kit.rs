@@ -83,6 +83,15 @@ pub fn pythons(workspace: &Workspace, versions: &[&str]) -> Result<Vec<PathBuf>>
     versions.iter().map(python).collect()
 }
 
+/// A system root with the oldest glibc that the preload library and the CUDA hook support.
+pub fn old_glibc(workspace: &Workspace) -> Result<PathBuf> {
+    let package = "sysroot_linux-64=2.17";
+    let folder = workspace
+        .cache
+        .folder("old-glibc", package, |folder| conda_install(workspace, folder, folder)?.arg(package).read().map(drop));
+    Ok(folder?.join("x86_64-conda-linux-gnu/sysroot"))
+}
+
 /// A Python with a CPU build of PyTorch and the libraries of `spawn-safe/tests/requirements.txt`.
 pub fn python_with_libraries(workspace: &Workspace) -> Result<PathBuf> {
     let requirements = workspace.root.join("spawn-safe/tests/requirements.txt");

@@ -1,4 +1,4 @@
-//! The folder that the plugin mounts into pods: the preload library, the CUDA hook and the compiled Python package.
+//! The folder that the plugin mounts into pods: the preload library, the CUDA hook and shim, and the Python package.
 //!
 //! Pods cannot write there, and without bytecode each start of Python would spend up to 6 ms compiling the package.
 
@@ -13,14 +13,15 @@ use crate::{
 };
 
 pub const PACKAGE: &str = "spawn-safe/python";
-/// The name of the library as a target of Cargo, and of its file.
-pub const PRELOAD_TARGET: &str = "gpushare_preload";
+/// The names of the libraries as targets of Cargo.
+pub const TARGETS: [&str; 3] = ["gpushare_preload", "gpushare_cuda_hook", "gpushare_cuda_shim"];
 pub const PRELOAD: &str = "libgpushare_preload.so";
-const CUDA_HOOK: &str = "libgpushare_cuda_hook.so";
 
 /// Writes the folder `into`. Unless it is for a `release`, its bytecode is for the machine's own Python alone.
 pub fn lay_out(workspace: &Workspace, programs: &Path, release: bool, into: &Path) -> Result<()> {
-    [PRELOAD, CUDA_HOOK].iter().try_for_each(|library| copy(programs.join(library), into.join(library)))?;
+    for library in TARGETS.map(|target| format!("lib{target}.so")) {
+        copy(programs.join(&library), into.join(&library))?;
+    }
     package(workspace, release, &into.join("python"))
 }
 

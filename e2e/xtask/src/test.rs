@@ -134,6 +134,7 @@ fn suites(
             let mut pytest = cmd!("e2e/simulated-driver/with-gpus", "--gpus", gpus, python, "-m", "pytest", folder);
             pytest.args(&options.pytest_flags).env("SIMULATED_GPU", artifacts.programs.join("simulated-gpu"));
             if name == "spawn-safe" {
+                pytest.env("GPUSHARE_TEST_OLD_GLIBC", kit::old_glibc(workspace)?);
                 pytest.env("GPUSHARE_TEST_ENGINES", kit::engines(workspace)?).env(
                     "GPUSHARE_TEST_PYTHONS",
                     std::env::join_paths(kit::pythons(workspace, &kit::TESTED_PYTHONS)?)?,

@@ -73,7 +73,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let programs = workspace.build(!options.dev)?;
     progress("Writing the release");
     let crates = Crates::read(workspace)?;
-    let in_image = crates.linked_into(&[&images::PROGRAMS[..], &[spawn_safe::PRELOAD_TARGET]].concat())?;
+    let in_image = crates.linked_into(&[&images::PROGRAMS[..], &spawn_safe::TARGETS].concat())?;
     let in_cli = crates.linked_into(&[cli::PROGRAM])?;
     let image = image(workspace, options, &programs, &crates::notices(&in_image)?, scratch.path())?;
     let sbom = sbom::cyclone_dx(in_image.iter().chain(&in_cli).copied(), &image.layers[0])?;

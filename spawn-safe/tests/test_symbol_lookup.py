@@ -1,0 +1,126 @@
+"""The shim redirects calls to `dlsym` and cuBLAS. However a C program was built, its lookups find what they would have."""
+
+import os
+import subprocess
+
+import pytest
+from sandbox import BUILT, LEAN_KERNELS, quiet, with_lean_kernels
+
+HEAD = "#define _GNU_SOURCE\n#include <dlfcn.h>\n#include <pthread.h>\n#include <stdio.h>\n#include <string.h>\n"
+CALL_NEXT = '((int (*)(void))dlsym(RTLD_NEXT, "value"))()'
+LIBRARIES = {
+    "first": f"int value(void) {{ return 100 + {CALL_NEXT}; }}",
+    "second": f"int value(void) {{ return 20 + {CALL_NEXT}; }}",
+    "third": "int value(void) { return 3; }",
+    # Only a lookup from this library can see its own symbol.
+    "plugin": 'int local; int finds_itself(void) { return dlsym(RTLD_DEFAULT, "local") == &local; }',
+}
+PRODUCT = """
+int cublasHgemm(), last_target(void);
+int product(void) {
+  long handle = 0;
+  return cublasHgemm(&handle, 0, 0, 8, 8, 8) ? -1 : last_target();
+}
+"""
+START_CUDA = '((int (*)(int))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuInit"))(0);'
+PROGRAM = f"""{PRODUCT}
+int value(void);
+int main(void) {{
+  {START_CUDA}
+  const char *left_over = dlerror();
+  void *plugin = dlopen("./libplugin.so", RTLD_LAZY);
+  printf("%d %d %p\\n", value(), ((int (*)(void))dlsym(plugin, "finds_itself"))(), left_over);
+  puts(dlsym(plugin, "cublasGemmEx") ? "found" : dlerror());
+  dlclose(plugin);
+  printf("%p\\n%d", dlopen("./libplugin.so", RTLD_LAZY | RTLD_NOLOAD), product());
+}}
+"""
+LOOKUPS = "123 1 (nil)\n./libplugin.so: undefined symbol: cublasGemmEx\n(nil)\n"
+
+
+@pytest.fixture
+def build(own, cublas):
+    def run(output, source, *flags):
+        own.write("source.c", HEAD + source)
+        linked = [f"-Wl,-rpath,$ORIGIN:{cublas}", *([cublas / "libcublas.so.13"] if PRODUCT in source else [])]
+        shared = ["-shared", "-fPIC"] if output.endswith(".so") else []
+        subprocess.run(["cc", *shared, "source.c", "-o", output, *flags, *linked], cwd=own.folder, check=True)
+
+    return run
+
+
+@pytest.fixture
+def run_program(own, build):
+    def run(*flags, more="", **variables):
+        for name, source in LIBRARIES.items():
+            build(f"lib{name}.so", source)
+        build("program", PROGRAM + more, "-L.", "-Wl,--no-as-needed", *flags, "-lfirst", "-lsecond", "-lthird")
+        return with_lean_kernels(own, "./program", **variables)
+
+    return run
+
+
+@pytest.mark.parametrize("flags", ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt", "-fno-pie -no-pie"])
+def test_lookups_find_the_same_and_a_product_gets_the_target(run_program, flags):
+    assert run_program(*flags.split()) == LOOKUPS + "16"
+
+
+def test_a_program_whose_own_stub_is_the_address_of_dlsym_works(run_program):
+    assert run_program("-fno-pie", "-no-pie", more="void *address(void) { return dlsym; }") == LOOKUPS + "16"
+
+
+def test_a_program_with_a_sanitizer_works(run_program):
+    # AddressSanitizer objects to any preloaded library.
+    output = run_program("-fsanitize=address", ASAN_OPTIONS="verify_asan_link_order=0:detect_leaks=0")
+    assert output == LOOKUPS + "16"
+
+
+def test_another_librarys_hooks_keep_their_callers(run_program, build):
+    hooks = """
+    int cublasHgemm() { return 1; }
+    void *dlsym(void *handle, const char *name) {
+      void *(*real)(void *, const char *) = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+      return strcmp(name, "cublasGemmEx") ? real(handle, name) : "hooked";
+    }
+    """
+    build("libhooks.so", hooks, "-O2")
+    assert run_program("-lhooks") == "123 1 (nil)\nfound\n(nil)\n-1"
+
+
+def test_threads_can_load_use_and_unload_libraries_at_once(own, build):
+    for number in range(4):
+        build(f"lib{number}.so", PRODUCT, f"-Wl,-z,relro,-z,{'now' if number % 2 else 'lazy'}")
+    program = f"""
+    void *work(void *path) {{
+      for (int round = 0; round < 300; round++) {{
+        void *library = dlopen(path, RTLD_LAZY);
+        int target = ((int (*)(void))dlsym(library, "product"))();
+        if (target != 16) printf("%d ", target);
+        dlclose(library);
+      }}
+      return 0;
+    }}
+    int main(void) {{
+      {START_CUDA}
+      pthread_t threads[4];
+      char *paths[] = {{"./lib0.so", "./lib1.so", "./lib2.so", "./lib3.so"}};
+      for (int i = 0; i < 4; i++) pthread_create(&threads[i], 0, work, paths[i]);
+      for (int i = 0; i < 4; i++) pthread_join(threads[i], 0);
+    }}
+    """
+    build("program", program)
+    assert with_lean_kernels(own, "./program") == ""
+
+
+def test_with_glibc_2_17_the_preload_library_and_the_hook_load_and_the_shim_is_left_out_quietly(own, build):
+    root = os.environ["GPUSHARE_TEST_OLD_GLIBC"]
+    program = f"""
+    int main(void) {{
+      void *hook = dlopen("{BUILT}/libgpushare_cuda_hook.so", RTLD_NOW);
+      int result = ((int (*)(void))dlsym(hook, "InitializeInjection"))();
+      printf("%d %p", result, dlerror());
+    }}
+    """
+    loader = f"-Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2,--disable-new-dtags,-rpath,{root}/lib64"
+    build("program", program, f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", loader, "-ldl")
+    assert quiet(own.command("./program", **LEAN_KERNELS)) == "1 (nil)"
