@@ -1,4 +1,4 @@
-//! Loads the library of `cuda-shim/`, which lies beside this one and starts by itself.
+//! Loads the library of `cuda-shim/`, which lies beside this one and starts from its constructor.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 

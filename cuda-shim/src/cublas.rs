@@ -9,8 +9,8 @@ use std::{
 };
 
 use crate::{
-    device, is_forked,
-    library::{NOT_INITIALIZED, SUCCESS, Status, is_refusal, real_functions},
+    device,
+    library::{NOT_INITIALIZED, SUCCESS, Status, is_checked_version, is_refusal, real_functions, replacements},
     target::{FP16, FP32, LEAN_SMS, Product},
 };
 
@@ -29,7 +29,7 @@ fn lock(handle: Pointer) -> MutexGuard<'static, ()> {
 /// # Safety
 /// `handle` is a cuBLAS handle, or null.
 unsafe fn with_target(real: &Real, handle: Pointer, product: Product, call: impl Fn() -> Status) -> Status {
-    if is_forked() || !device::takes_targets() {
+    if !(is_checked_version(real.cublasGetProperty) && device::takes_targets()) {
         return call();
     }
     let _lock = lock(handle);
@@ -58,17 +58,18 @@ unsafe fn with_target(real: &Real, handle: Pointer, product: Product, call: impl
 macro_rules! products {
     ($($name:ident($($argument:ident: $type:ty),*) => $data_type:expr, $batches:expr;)*) => {
         real_functions! {
-            library: c"libcublas.so.13", version from: c"cublasGetProperty";
-            used:
+            c"libcublas.so.13":
+            cublasGetProperty(c_int, *mut c_int);
             cublasGetSmCountTarget(Pointer, *mut c_int);
             cublasSetSmCountTarget(Pointer, c_int);
-            -- replaced: $($name(Pointer, c_int, c_int, c_int, c_int, c_int, $($type),*);)*
+            $($name(Pointer, c_int, c_int, c_int, c_int, c_int, $($type),*);)*
         }
+        replacements!($($name),*);
 
         $(unsafe extern "C" fn $name(
             handle: Pointer, transa: c_int, transb: c_int, m: c_int, n: c_int, k: c_int, $($argument: $type),*
         ) -> Status {
-            let Some(real) = REAL.get() else { return NOT_INITIALIZED };
+            let Some(real) = &real() else { return NOT_INITIALIZED };
             let size = |size: c_int| u64::from(size.unsigned_abs());
             let product = Product { data_type: $data_type, m: size(m), n: size(n), k: size(k), batches: size($batches) };
             // SAFETY: the arguments are the program's, for this very function.

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     device,
-    library::{NOT_INITIALIZED, SUCCESS, Status, is_refusal, real_functions},
+    library::{NOT_INITIALIZED, SUCCESS, Status, is_checked_version, is_refusal, real_functions, replacements},
     target::{LEAN_SMS, Product},
 };
 
@@ -27,12 +27,11 @@ const LAYOUT_COLS: c_int = 3;
 const LAYOUT_BATCH_COUNT: c_int = 5;
 
 real_functions! {
-    library: c"libcublasLt.so.13", version from: c"cublasLtGetProperty";
-    used:
+    c"libcublasLt.so.13":
+    cublasLtGetProperty(c_int, *mut c_int);
     cublasLtMatmulDescGetAttribute(Pointer, c_int, Pointer, usize, *mut usize);
     cublasLtMatmulDescSetAttribute(Pointer, c_int, *const c_void, usize);
     cublasLtMatrixLayoutGetAttribute(Pointer, c_int, Pointer, usize, *mut usize);
-    -- replaced:
     cublasLtMatmulAlgoGetHeuristic(
         Pointer, Pointer, Pointer, Pointer, Pointer, Pointer, Pointer, c_int, Pointer, *mut c_int
     );
@@ -41,6 +40,7 @@ real_functions! {
         Pointer, Pointer, usize, Pointer
     );
 }
+replacements!(cublasLtMatmulAlgoGetHeuristic, cublasLtMatmul);
 
 /// # Safety
 /// `object` is what `get` takes, or null.
@@ -58,6 +58,7 @@ unsafe fn attribute<T: Default>(get: GetAttribute, object: Pointer, attribute: c
 /// # Safety
 /// The pointers are an operation's descriptor and the layouts of its matrices A and D, or null.
 unsafe fn lean_copy(real: &Real, operation: Pointer, a: Pointer, d: Pointer) -> Option<Descriptor> {
+    (is_checked_version(real.cublasLtGetProperty) && device::takes_targets()).then_some(())?;
     let (of_operation, of_layout) = (real.cublasLtMatmulDescGetAttribute, real.cublasLtMatrixLayoutGetAttribute);
     // SAFETY: as the caller promises.
     unsafe {
@@ -70,7 +71,7 @@ unsafe fn lean_copy(real: &Real, operation: Pointer, a: Pointer, d: Pointer) -> 
             k: attribute(of_layout, a, if a_is_transposed { LAYOUT_ROWS } else { LAYOUT_COLS })?,
             batches: attribute::<u32>(of_layout, d, LAYOUT_BATCH_COUNT)?.into(),
         };
-        (own_target == 0 && product.is_small() && device::takes_targets()).then_some(())?;
+        (own_target == 0 && product.is_small()).then_some(())?;
         let mut copy = operation.cast::<Descriptor>().read_unaligned();
         let (to, target) = (copy.as_mut_ptr().cast(), ptr::from_ref(&LEAN_SMS).cast());
         let status = (real.cublasLtMatmulDescSetAttribute)(to, DESC_SM_COUNT_TARGET, target, size_of::<i32>());
@@ -90,7 +91,7 @@ unsafe extern "C" fn cublasLtMatmulAlgoGetHeuristic(
     results: Pointer,
     returned: *mut c_int,
 ) -> Status {
-    let Some(real) = REAL.get() else { return NOT_INITIALIZED };
+    let Some(real) = &real() else { return NOT_INITIALIZED };
     // SAFETY: the arguments are the program's, for this very function.
     unsafe {
         let call = |operation| {
@@ -121,7 +122,7 @@ unsafe extern "C" fn cublasLtMatmul(
     workspace_size: usize,
     stream: Pointer,
 ) -> Status {
-    let Some(real) = REAL.get() else { return NOT_INITIALIZED };
+    let Some(real) = &real() else { return NOT_INITIALIZED };
     // SAFETY: the arguments are the program's, for this very function.
     unsafe {
         #[rustfmt::skip]

@@ -1,36 +1,42 @@
 //! Asks the driver whether this process's GPU is one on which products get a target.
 
+#![allow(non_snake_case, reason = "the names are the driver's")]
+
 use std::{
     ffi::{CStr, c_int},
     sync::OnceLock,
 };
 
 use crate::{
-    library::{Library, cached},
+    fork,
+    library::{Status, real_functions},
     target,
 };
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
 
-/// Whether products get a target on this GPU. A program that has a cuBLAS handle has started CUDA, so this never does.
-pub fn takes_targets() -> bool {
-    static ANSWER: OnceLock<bool> = OnceLock::new();
-    cached(&ANSWER, ask) == Some(&true)
+real_functions! {
+    c"libcuda.so.1":
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut u8, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
 }
 
+pub fn takes_targets() -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    !fork::is_child() && ANSWER.get().or_else(|| ask().map(|answer| ANSWER.get_or_init(|| answer))) == Some(&true)
+}
+
+/// None until CUDA has started.
 fn ask() -> Option<bool> {
-    let driver = Library::loaded(c"libcuda.so.1")?;
+    let driver = real()?;
     let (mut devices, mut sms, mut name) = (0, 0, [0; 256]);
-    // SAFETY: these are the documented types, and each pointer is to as much memory as the call writes.
+    // SAFETY: each pointer is to as much memory as the call writes.
     let results = unsafe {
-        let get_count: unsafe extern "C" fn(*mut c_int) -> c_int = driver.function(c"cuDeviceGetCount")?;
-        let get_name: unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int = driver.function(c"cuDeviceGetName")?;
-        let get_attribute: unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int =
-            driver.function(c"cuDeviceGetAttribute")?;
         [
-            get_count(&mut devices),
-            get_name(name.as_mut_ptr(), name.len() as c_int, 0),
-            get_attribute(&mut sms, MULTIPROCESSOR_COUNT, 0),
+            (driver.cuDeviceGetCount)(&mut devices),
+            (driver.cuDeviceGetName)(name.as_mut_ptr(), name.len() as c_int, 0),
+            (driver.cuDeviceGetAttribute)(&mut sms, MULTIPROCESSOR_COUNT, 0),
         ]
     };
     let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy();

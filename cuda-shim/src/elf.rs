@@ -9,20 +9,21 @@ use std::{
 
 use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, PF_W, PROT_READ, PROT_WRITE, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD};
 
-const DT_NEEDED: usize = 1;
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
 const DT_RELA: usize = 7;
 const DT_RELASZ: usize = 8;
+const DT_SONAME: usize = 14;
 const DT_JMPREL: usize = 23;
+const DT_GNU_HASH: usize = 0x6fff_fef5;
 const DT_RELACOUNT: usize = 0x6fff_fff9;
 const R_X86_64_GLOB_DAT: u32 = 6;
 const R_X86_64_JUMP_SLOT: u32 = 7;
+const STT_FUNC: u8 = 2;
 const PAGE: usize = 4096;
 
 /// How many files the process has loaded and unloaded so far.
-#[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub loaded: u64,
     pub unloaded: u64,
@@ -37,7 +38,11 @@ pub struct Import<'a> {
     is_lazy: bool,
 }
 
-/// No file is unloaded meanwhile. `visit` must not call the loader, and may see a file that is not yet relocated.
+unsafe extern "C" {
+    fn _dl_find_object(address: *const c_void, result: *mut [u64; 12]) -> c_int;
+}
+
+/// In the order of loading. It holds a recursive lock, without which no file is added or removed.
 pub fn visit_files(mut visit: impl FnMut(File) -> ControlFlow<()>) {
     type Visit<'a> = &'a mut dyn FnMut(File) -> ControlFlow<()>;
     unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _size: usize, visit: *mut c_void) -> c_int {
@@ -50,20 +55,15 @@ pub fn visit_files(mut visit: impl FnMut(File) -> ControlFlow<()>) {
 }
 
 impl<'a> File<'a> {
-    /// No other file has the same one until this one is unloaded.
-    pub fn id(&self) -> usize {
-        self.0.dlpi_phdr.addr()
-    }
-
     pub fn counts(&self) -> Counts {
         Counts { loaded: self.0.dlpi_adds, unloaded: self.0.dlpi_subs }
     }
 
-    /// Without its folder.
-    pub fn name(&self) -> &'a [u8] {
-        // SAFETY: the loader names every file with a C string.
-        let path = unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes();
-        path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
+    /// Whether the loader has finished writing to it, which this thread's own `dlopen` may not have.
+    pub fn is_relocated(&self) -> bool {
+        // SAFETY: it takes any address, and the result has the size of a `struct dl_find_object`.
+        let is_known = |address| unsafe { _dl_find_object(address as *const c_void, &mut [0; 12]) } == 0;
+        self.segments(PT_LOAD).next().is_some_and(|(range, _)| is_known(range.start))
     }
 
     fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, &'a Elf64_Phdr)> {
@@ -99,9 +99,32 @@ impl<'a> File<'a> {
         unsafe { CStr::from_ptr(strings.add(offset)) }
     }
 
-    pub fn needs(&self, library: &CStr) -> bool {
-        let names = |strings| self.dynamic(DT_NEEDED).any(|offset| self.string(strings, offset) == library);
-        self.table(DT_STRTAB).is_some_and(names)
+    pub fn soname(&self) -> Option<&'a CStr> {
+        Some(self.string(self.table(DT_STRTAB)?, self.dynamic(DT_SONAME).next()?))
+    }
+
+    /// The address of a function that this file defines, by its GNU hash table.
+    pub fn function(&self, name: &str) -> Option<usize> {
+        let (table, symbols) = (self.table::<u32>(DT_GNU_HASH)?, self.table::<Elf64_Sym>(DT_SYMTAB)?);
+        let strings = self.table(DT_STRTAB)?;
+        let hash = name.bytes().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+        // SAFETY: as for `string`. The table has four numbers, a Bloom filter of 64-bit words, buckets and chains.
+        let word = |index: usize| unsafe { *table.add(index) } as usize;
+        let (bucket_count, first_symbol, buckets) = (word(0), word(1), 4 + 2 * word(2));
+        let mut index = Some(word(buckets + (hash as usize).checked_rem(bucket_count)?)).filter(|index| *index != 0)?;
+        loop {
+            // SAFETY: as for `string`.
+            let symbol = unsafe { &*symbols.add(index) };
+            let is_function = symbol.st_shndx != 0 && symbol.st_info & 0xf == STT_FUNC;
+            if is_function && self.string(strings, symbol.st_name as usize).to_bytes() == name.as_bytes() {
+                return Some(self.0.dlpi_addr.wrapping_add(symbol.st_value) as usize);
+            }
+            // The lowest bit ends a chain.
+            if word(buckets + bucket_count + index.checked_sub(first_symbol)?) & 1 == 1 {
+                return None;
+            }
+            index += 1;
+        }
     }
 
     fn relocations(&self, table: usize, size: usize) -> &'a [Elf64_Rela] {
@@ -124,7 +147,7 @@ impl<'a> File<'a> {
                 let entry = self.0.dlpi_addr.wrapping_add(relocation.r_offset) as *mut usize;
                 (&*symbols.add((relocation.r_info >> 32) as usize), AtomicUsize::from_ptr(entry))
             };
-            // With a value, the symbol is defined here, or the program's stub for it stands for the function everywhere.
+            // `st_value` is set if this file defines the function, or if its PLT entry is the function's address for all.
             (symbol.st_value == 0).then(|| Import {
                 name: self.string(strings, symbol.st_name as usize),
                 entry,
@@ -139,7 +162,7 @@ impl<'a> File<'a> {
     }
 
     /// # Safety
-    /// The loader has finished with this file, and `function` can stand in for the import.
+    /// This file is relocated, and `function` can stand in for the import.
     pub unsafe fn bind(&self, import: &Import, function: usize) {
         let address = import.entry.as_ptr().addr();
         if !self.segments(PT_LOAD).any(|(range, header)| range.contains(&address) && header.p_flags & PF_W != 0) {

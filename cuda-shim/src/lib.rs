@@ -7,37 +7,23 @@
 //! - `target` decides which products get a target, on which GPUs and with which versions of cuBLAS.
 //! - `cublas` and `cublas_lt` hold the replacements.
 //! - `redirect` puts them in place, through the table entries that `elf` finds.
-//! - `library` finds the real functions, and `device` asks the driver about the GPU.
+//! - `library` keeps the real functions, `device` asks the driver about the GPU, and `fork` guards forks.
 
 mod cublas;
 mod cublas_lt;
 mod device;
 mod elf;
+mod fork;
 mod library;
 mod redirect;
 mod target;
-
-use std::sync::atomic::{AtomicBool, Ordering};
-
-static IS_FORKED: AtomicBool = AtomicBool::new(false);
-
-/// A forked child cannot use CUDA, and may have inherited a lock that is held. There we only pass calls on.
-fn is_forked() -> bool {
-    IS_FORKED.load(Ordering::Relaxed)
-}
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
-    extern "C" fn in_child() {
-        IS_FORKED.store(true, Ordering::Relaxed);
-    }
-    // SAFETY: the handler only sets a flag, and this library is never unloaded.
-    if unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0 {
+    if fork::register_handlers() {
         redirect::new_files();
-        // SAFETY: it takes no argument. It clears any error of ours, which the program would otherwise be given.
-        unsafe { libc::dlerror() };
     }
 }

@@ -3,37 +3,41 @@
 //! A call is redirected only if it leads to the very function that we would call in turn. So other copies of cuBLAS, and
 //! other libraries' hooks, keep their callers. Calls to `dlsym` are redirected for two reasons: programs look cuBLAS up
 //! that way, and it follows nearly every `dlopen`, which is when there are new files to redirect.
+//!
+//! `dlsym` may be called by an allocator, a constructor or a destructor. So nothing here allocates, opens a library or
+//! runs a library's code.
 
 use std::{
     arch::naked_asm,
-    collections::BTreeSet,
     ffi::{CStr, c_char, c_void},
-    mem::MaybeUninit,
     ops::ControlFlow::{Break, Continue},
-    sync::{
-        Mutex, PoisonError,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use crate::{
-    cublas, cublas_lt,
-    elf::{self, Counts, File},
-    is_forked,
+    cublas, cublas_lt, device,
+    elf::{self, File},
+    fork,
 };
 
 type Lookup = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
+#[derive(Clone, Copy)]
 pub struct Replacement {
     pub name: &'static str,
-    /// The library that a file must need for the loader to bind it to `real`. None for glibc.
-    pub library: Option<&'static CStr>,
     pub real: usize,
     pub ours: usize,
 }
 
-fn cublas_replacements() -> impl Iterator<Item = Replacement> {
-    cublas::replacements().into_iter().chain(cublas_lt::replacements())
+fn replacements() -> impl Iterator<Item = Replacement> {
+    let [real, ours] = [libc::dlsym as Lookup, dlsym].map(|function| function as usize);
+    cublas::replacements().chain(cublas_lt::replacements()).chain([Replacement { name: "dlsym", real, ours }])
+}
+
+fn replacement(name: &CStr) -> Option<Replacement> {
+    let name = name.to_bytes();
+    let may_be_ours = name.starts_with(b"cublas") || name == b"dlsym";
+    may_be_ours.then(|| replacements().find(|each| each.name.as_bytes() == name))?
 }
 
 /// What `dlsym` finds for `RTLD_NEXT` and `RTLD_DEFAULT` depends on its return address, so this jumps and does not call.
@@ -54,8 +58,7 @@ unsafe extern "C" fn dlsym(_handle: *mut c_void, _name: *const c_char) -> *mut c
 }
 
 unsafe extern "C" fn choose_lookup(handle: *mut c_void, name: *const c_char) -> Lookup {
-    // Allocators and sanitizers use `RTLD_NEXT`, at moments when we could not allocate.
-    if is_forked() || handle == libc::RTLD_NEXT || handle == libc::RTLD_DEFAULT {
+    if fork::is_child() || handle == libc::RTLD_NEXT || handle == libc::RTLD_DEFAULT {
         return libc::dlsym;
     }
     new_files();
@@ -65,100 +68,71 @@ unsafe extern "C" fn choose_lookup(handle: *mut c_void, name: *const c_char) -> 
 
 unsafe extern "C" fn look_up_in_cublas(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     // SAFETY: the arguments are the program's, for this very function.
-    let found = unsafe { libc::dlsym(handle, name) };
-    cublas_replacements().find(|each| each.real == found.addr()).map_or(found, |each| each.ours as *mut c_void)
+    let (found, name) = unsafe { (libc::dlsym(handle, name), CStr::from_ptr(name)) };
+    replacement(name).filter(|each| each.real == found.addr()).map_or(found, |each| each.ours as *mut c_void)
 }
 
 /// Redirects the calls of the files that were loaded since the last time.
 pub fn new_files() {
-    const ATTEMPTS: usize = 100;
-    (0..ATTEMPTS).any(|_| try_new_files());
+    /// The files at the start of the loader's list that are done, plus those that had been unloaded by then.
+    static DONE: AtomicU64 = AtomicU64::new(0);
+    // The outer visit only holds the loader's lock, and gives the counts.
+    fork::between_forks(|| {
+        elf::visit_files(|first| {
+            let counts = first.counts();
+            if DONE.load(Relaxed) != counts.loaded {
+                // Each unloading since may have moved the later files one place forward.
+                let done = redirect_from(DONE.load(Relaxed).saturating_sub(counts.unloaded));
+                DONE.store(done + counts.unloaded, Relaxed);
+            }
+            Break(())
+        });
+    });
 }
 
-/// Returns false if another thread unloaded a file meanwhile.
-fn try_new_files() -> bool {
-    static LOADED: AtomicU64 = AtomicU64::new(0);
-    let (mut counts, mut files, mut has_cublas) = (Counts::default(), BTreeSet::new(), false);
+/// Returns the place in the loader's list of the first file that is not yet relocated, or the list's length.
+fn redirect_from(start: u64) -> u64 {
+    device::find_real();
+    cublas::find_real();
+    cublas_lt::find_real();
+    let mut place = 0;
     elf::visit_files(|file| {
-        counts = file.counts();
-        if counts.loaded == LOADED.load(Ordering::Acquire) {
-            return Break(());
+        if place >= start {
+            if !file.is_relocated() {
+                return Break(());
+            }
+            redirect(&file);
         }
-        has_cublas |= is_cublas(&file);
-        files.insert(file.id());
+        place += 1;
         Continue(())
     });
-    if files.is_empty() {
-        return true;
-    }
-    wait_for_loader();
-    if has_cublas {
-        cublas::find_real();
-        cublas_lt::find_real();
-    }
-    let lookups: [Lookup; 2] = [libc::dlsym, dlsym];
-    let lookup = Replacement { name: "dlsym", library: None, real: lookups[0] as usize, ours: lookups[1] as usize };
-    let replacements: Vec<_> = cublas_replacements().chain([lookup]).map(|each| (is_first(&each), each)).collect();
-
-    let mut is_current = true;
-    elf::visit_files(|file| {
-        // After an unloading, an ID may be that of a newer file, which the loader is still relocating.
-        is_current = file.counts().unloaded == counts.unloaded;
-        if is_current && files.contains(&file.id()) && is_first_visit(&file) {
-            redirect(&file, &replacements);
-        }
-        Continue(())
-    });
-    if is_current {
-        LOADED.store(counts.loaded, Ordering::Release);
-    }
-    is_current
+    place
 }
 
-fn is_cublas(file: &File) -> bool {
-    file.name().starts_with(b"libcublas")
-}
-
-/// Returns once any `dlopen` that another thread has begun has ended, since `dladdr` takes the same lock.
-fn wait_for_loader() {
-    // SAFETY: `dladdr` takes any address.
-    unsafe { libc::dladdr(wait_for_loader as *const c_void, MaybeUninit::uninit().as_mut_ptr()) };
-}
-
-/// Whether no other definition comes before the real one in the global scope.
-fn is_first(replacement: &Replacement) -> bool {
-    let name = format!("{}\0", replacement.name);
-    // SAFETY: the name ends with a zero.
-    let global = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr().cast()) };
-    global.is_null() || global.addr() == replacement.real
-}
-
-fn is_first_visit(file: &File) -> bool {
-    /// With the count of unloadings, since each may free an ID.
-    static VISITED: Mutex<(u64, BTreeSet<usize>)> = Mutex::new((0, BTreeSet::new()));
-    let mut visited = VISITED.lock().unwrap_or_else(PoisonError::into_inner);
-    if visited.0 != file.counts().unloaded {
-        *visited = (file.counts().unloaded, BTreeSet::new());
-    }
-    visited.1.insert(file.id())
-}
-
-/// Each replacement comes with the answer of [`is_first`].
-fn redirect(file: &File, replacements: &[(bool, Replacement)]) {
+fn redirect(file: &File) {
     // cuBLAS calls cuBLASLt, for products whose target has been decided.
-    if is_cublas(file) || file.contains(redirect as *const () as usize) {
+    let is_cublas = file.soname().is_some_and(|name| name.to_bytes().starts_with(b"libcublas"));
+    if is_cublas || file.contains(redirect as *const () as usize) {
         return;
     }
     for import in file.imports() {
-        let named = replacements.iter().find(|(_, each)| each.name.as_bytes() == import.name.to_bytes());
-        let Some((is_first, replacement)) = named else { continue };
-        let leads_to_real = match file.binding(&import) {
-            Some(function) => function == replacement.real,
-            None => *is_first && replacement.library.is_none_or(|library| file.needs(library)),
-        };
-        if leads_to_real {
-            // SAFETY: `new_files` has waited for the loader, and a replacement has the type of the real function.
+        if let Some(replacement) = replacement(import.name)
+            && file.binding(&import).or_else(|| only_definition(replacement.name)) == Some(replacement.real)
+        {
+            // SAFETY: the file is relocated, and a replacement has the type of the real function.
             unsafe { file.bind(&import, replacement.ours) };
         }
     }
+}
+
+/// Where the loader is sure to bind a call, whatever the caller's scope.
+fn only_definition(name: &str) -> Option<usize> {
+    let (mut count, mut found) = (0, None);
+    elf::visit_files(|file| {
+        if let Some(function) = file.function(name) {
+            (count, found) = (count + 1, Some(function));
+        }
+        Continue(())
+    });
+    found.filter(|_| count == 1)
 }

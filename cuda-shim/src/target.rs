@@ -1,6 +1,6 @@
 //! Decides a product's SM count target, from its shape and type alone, so that a process's answers repeat.
 
-/// The target of a small product. It is not a little higher, since with 18 to 28 SMs cuBLAS gives wrong results.
+/// The target of a small product. Under a compute cap of 18 to 28 SMs cuBLAS gives wrong results, so avoid those.
 pub const LEAN_SMS: i32 = 16;
 
 /// The GPUs and versions of cuBLAS on which `e2e/gpu/test_lean_kernels.py` has passed.

@@ -43,7 +43,11 @@ def test_a_small_product_gets_the_target_and_a_large_one_does_not(check, route):
 
 @both_routes
 def test_a_target_that_the_program_set_wins(check, route):
-    check("assert {function(own_target=40) for function in functions} == {functions[0].handle[0]} == {40}", route)
+    program = """
+    for function in functions:
+        assert (function(own_target=40), function.handle[0]) == (40, 40 if function.name in PRODUCTS else 0)
+    """
+    check(program, route)
 
 
 def test_a_product_that_is_refused_with_the_target_runs_without_it_but_one_that_failed_does_not_run_twice(check):

@@ -1,4 +1,4 @@
-"""The shim redirects calls to `dlsym` and cuBLAS. However a C program was built, its lookups find what they would have."""
+"""The shim redirects calls to `dlsym` and cuBLAS. C programs that use the loader work as they did."""
 
 import os
 import subprocess
@@ -7,6 +7,7 @@ import pytest
 from sandbox import BUILT, LEAN_KERNELS, quiet, with_lean_kernels
 
 HEAD = "#define _GNU_SOURCE\n#include <dlfcn.h>\n#include <pthread.h>\n#include <stdio.h>\n#include <string.h>\n"
+HEAD += "#include <stdlib.h>\n#include <sys/wait.h>\n#include <unistd.h>\n"
 CALL_NEXT = '((int (*)(void))dlsym(RTLD_NEXT, "value"))()'
 LIBRARIES = {
     "first": f"int value(void) {{ return 100 + {CALL_NEXT}; }}",
@@ -110,6 +111,76 @@ def test_threads_can_load_use_and_unload_libraries_at_once(own, build):
     """
     build("program", program)
     assert with_lean_kernels(own, "./program") == ""
+
+
+def test_a_child_can_load_a_library_if_it_was_forked_while_another_thread_looked_one_up(own, build):
+    build("libthird.so", LIBRARIES["third"])
+    program = f"""
+    void *look_up(void *library) {{ for (;;) dlsym(library, "puts"); }}
+    int main(void) {{
+      {START_CUDA}
+      pthread_t thread;
+      pthread_create(&thread, 0, look_up, dlopen("libc.so.6", RTLD_NOW));
+      for (int round = 0, status; round < 300; round++) {{
+        if (!fork()) _exit(!dlopen("./libthird.so", RTLD_NOW));
+        if (wait(&status) < 0 || status) return 1;
+      }}
+    }}
+    """
+    build("program", program)
+    assert with_lean_kernels(own, "./program") == ""
+
+
+def test_cublas_can_be_unloaded_and_loaded_again_and_a_plugins_own_hook_keeps_its_caller(own, build):
+    build("libhook.so", "int cublasHgemm() { return 1; }")
+    build("libhooked.so", PRODUCT, "-L.", "-Wl,--no-as-needed,-z,lazy", "-lhook")
+    build("libplain.so", PRODUCT)
+    program = f"""
+    int main(void) {{
+      {START_CUDA}
+      for (int round = 0; round < 3; round++) {{
+        void *library = dlopen(round == 1 ? "./libhooked.so" : "./libplain.so", RTLD_LAZY);
+        int (*product)(void) = dlsym(library, "product");
+        dlopen("./missing.so", RTLD_NOW);
+        int target = product();
+        printf("%d %.12s ", target, dlerror());
+        dlclose(library);
+        printf("%p\\n", dlopen("libcublas.so.13", RTLD_LAZY | RTLD_NOLOAD));
+      }}
+    }}
+    """
+    build("program", program)
+    lines = with_lean_kernels(own, "./program").splitlines()
+    assert lines == [f"{target} ./missing.so (nil)" for target in (16, -1, 16)]
+
+
+def test_an_allocator_and_an_ifunc_resolver_can_look_symbols_up(own, build):
+    resolver = """
+    void *look_up(void);
+    static int answer(void) { return 7; }
+    static void *choose(void) { return look_up() ? answer : 0; }
+    static int chosen(void) __attribute__((ifunc("choose")));
+    int value(void) { return chosen() + !dlsym(RTLD_DEFAULT, "puts"); }
+    """
+    build("libresolver.so", resolver, "-Wl,-z,relro,-z,now")
+    program = f"""
+    void *libc, *__libc_malloc(size_t);
+    int is_inside;
+    void *look_up(void) {{ return dlsym(libc, "puts"); }}
+    void *malloc(size_t size) {{
+      if (is_inside++) abort();
+      if (libc) look_up();
+      is_inside--;
+      return __libc_malloc(size);
+    }}
+    int main(void) {{
+      {START_CUDA}
+      libc = dlopen("libc.so.6", RTLD_NOW);
+      printf("%d", ((int (*)(void))dlsym(dlopen("./libresolver.so", RTLD_NOW), "value"))());
+    }}
+    """
+    build("program", program, "-rdynamic")
+    assert with_lean_kernels(own, "./program") == "7"
 
 
 def test_with_glibc_2_17_the_preload_library_and_the_hook_load_and_the_shim_is_left_out_quietly(own, build):
