@@ -34,6 +34,8 @@ def test_frameworks_are_right_with_lean_kernels_and_the_switch_turns_them_off(ns
 
     def start(name, command, **env):
         env |= {"COMMAND": command, "OMP_NUM_THREADS": 2, "PYTHONPATH": os.environ.get("GPUSHARE_POD_PYTHONPATH", "")}
+        # Triton would ask ldconfig, and the image has no cache for it.
+        env["TRITON_LIBCUDA_PATH"] = "/usr/local/nvidia/lib64"
         main = {"volumeMounts": [{"name": "programs", "mountPath": "/mnt"}]}
         return machine_python(name, RUNNER, share="small", env=env, main=main, volumes=[files])
 
@@ -47,5 +49,4 @@ def test_frameworks_are_right_with_lean_kernels_and_the_switch_turns_them_off(ns
     assert {name: report["errors"] for name, report in reports.items() if report["code"]} == {}
     assert all(error < TOLERANCE for each in errors.values() for error in each), errors
     assert not any(errors["cpp"])
-    # JAX runs most products in kernels that it generates.
-    assert {name for name, calls in lean.items() if not calls} - {"jax"} == {"off"}
+    assert {name for name, calls in lean.items() if not calls} == {"off"}

@@ -11,6 +11,7 @@
   if (int status = (call)) fprintf(stderr, "%s: %d\n", #call, status), exit(1)
 
 const int K = 192, BATCHES = 2;
+const char *separator = "[";
 
 // Multiplies an m by K and a K by n matrix. Those of a batch share their inputs.
 template <class T, class Multiply>
@@ -36,7 +37,6 @@ void check(int m, int n, int batches, Multiply multiply) {
   }
   double wrong = 0;
   for (size_t i = 0; i < c.size(); i++) wrong += float(c[i]) != right[i % m % 7][i / m % n % 5];
-  static const char *separator = "[";
   printf("%s%g", separator, wrong / c.size());
   separator = ", ";
 }
