@@ -71,7 +71,7 @@ def test_a_running_pod_with_an_unsafe_cap_is_flagged(ns):
 
 def test_lean_kernels_are_on_unless_the_container_or_the_chart_turns_them_off(ns, release):
     def switch(name, **pod):
-        return start(ns, name, "HBM3", pod=pod).wait_ready().exec("printenv", LEAN).strip()
+        return start(ns, name, "HBM3", pod=pod).wait_ready().exec("sh", "-c", f"echo ${LEAN}").strip()
 
     assert (switch("default"), switch("own", env={LEAN: "off"})) == ("on", "off")
     release.upgrade({"workloads": {"leanKernels": False}})
