@@ -1,5 +1,5 @@
-//! Finds what harms the pods of a GPU that is healthy at this moment: faults that repeat, a quarantined pod, contexts
-//! that run out, and memory in use outside every share.
+//! Finds what harms the pods of a GPU, whatever its health at this moment: faults that repeat, a quarantined pod,
+//! contexts that run out, and memory in use outside every share.
 
 use gpushare_api::node::{Gpu, Health, Quarantine};
 

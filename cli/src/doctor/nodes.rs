@@ -1,4 +1,5 @@
 //! Checks each GPU node. A node's checks stop at its first failure, since the later ones would fail for the same cause.
+//! Trouble with MPS is the exception: what else is known of each GPU is still shown, and may be the cause.
 
 use std::collections::HashMap;
 
@@ -71,16 +72,21 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
         return vec![Check::Nodes.failed("NotEnabled", format!("{whose} labelled {ENABLED_LABEL}=true"), cure)];
     }
 
-    let mut findings = Vec::new();
+    let (mut findings, mut mps_failed) = (Vec::new(), Vec::new());
     for (check, ok_message, check_node) in CHECKS {
         let (before, count) = (findings.len(), remaining.len());
-        remaining.retain(|facts| {
+        let failed = remaining.extract_if(.., |facts| {
             let found = check_node(facts);
-            let passed = found.iter().all(|finding| finding.status != Outcome::Failed);
-            findings
-                .extend(found.into_iter().map(|f| Finding { message: format!("{}: {}", facts.name, f.message), ..f }));
-            passed
+            let has_failed = found.iter().any(|finding| finding.status == Outcome::Failed);
+            findings.extend(facts.with_name(found));
+            has_failed
         });
+        let failed: Vec<_> = failed.collect();
+        match check {
+            Check::Mps => mps_failed = failed,
+            Check::Gpus => findings.extend(mps_failed.iter().flat_map(|facts| facts.with_name(each_gpu(facts)))),
+            _ => {}
+        }
         match &remaining[..] {
             _ if findings.len() > before || count == 0 => {}
             [facts] => findings.push(check.ok(format!("{}: {ok_message}", facts.name))),
@@ -91,6 +97,12 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
 }
 
 impl InspectedNode<'_> {
+    fn with_name(&self, findings: Vec<Finding>) -> impl Iterator<Item = Finding> {
+        findings
+            .into_iter()
+            .map(|finding| Finding { message: format!("{}: {}", self.name, finding.message), ..finding })
+    }
+
     /// The reason and message of a condition of the GpuNode that is false.
     fn false_condition(&self, kind: &str) -> Option<(&str, &str)> {
         let found = condition::find(&self.status?.conditions, kind).filter(|condition| condition.status == "False")?;
@@ -216,9 +228,9 @@ fn mps(facts: &InspectedNode) -> Vec<Finding> {
     faults.chain(unprotected).chain(outdated).collect()
 }
 
-fn gpus(facts: &InspectedNode) -> Vec<Finding> {
-    let gpus = facts.status.iter().flat_map(|status| &status.gpus);
-    let failed = gpus.filter(|gpu| gpu.health == Health::Failed).map(|gpu| {
+fn each_gpu(facts: &InspectedNode) -> Vec<Finding> {
+    let gpus = || facts.status.iter().flat_map(|status| &status.gpus);
+    let failed = gpus().filter(|gpu| gpu.health == Health::Failed).map(|gpu| {
         let message = format!("GPU {} ({}): {}", gpu.index, gpu.uuid, gpu.message.as_deref().unwrap_or_default());
         Check::Gpus.failed(
             "GpuFailed",
@@ -226,19 +238,21 @@ fn gpus(facts: &InspectedNode) -> Vec<Finding> {
             "look at `nvidia-smi` and `dmesg` on the node; a GPU that recovers comes back",
         )
     });
-    let mut findings: Vec<_> = failed.collect();
-    if let Some((reason, why)) = facts.false_condition(READY).filter(|_| findings.is_empty()) {
+    failed.chain(gpus().flat_map(|gpu| super::neighbours::check(&facts.name, gpu))).collect()
+}
+
+fn gpus(facts: &InspectedNode) -> Vec<Finding> {
+    let has_failed_gpu = facts.status.iter().flat_map(|status| &status.gpus).any(|gpu| gpu.health == Health::Failed);
+    let not_ready = facts.false_condition(READY).filter(|_| !has_failed_gpu).map(|(reason, why)| {
         let cure = match reason.parse() {
             Ok(NodeReadyReason::NotRegistered) => {
                 "check that the kubelet runs, and that the chart's node.devicePluginDir is its folder"
             }
             _ => "this passes in seconds: if it lasts, read the plugin's log",
         };
-        findings.push(Check::Gpus.failed(reason, why, cure));
-    }
-    let gpus = facts.status.iter().flat_map(|status| &status.gpus);
-    findings.extend(gpus.flat_map(|gpu| super::neighbours::check(&facts.name, gpu)));
-    findings
+        Check::Gpus.failed(reason, why, cure)
+    });
+    not_ready.into_iter().chain(each_gpu(facts)).collect()
 }
 
 #[cfg(test)]
@@ -282,5 +296,13 @@ mod tests {
             let expected = CHECKS.map(|(link, ..)| (link, (link == check).then(|| reason.to_owned())));
             assert_eq!(findings(Verdict::no(closed, ""), gpu), expected);
         }
+    }
+
+    #[test]
+    fn faults_that_repeat_are_named_while_the_gpu_recovers_from_one() {
+        let gpu = Gpu { health: Health::Faulted, mps: MpsState::Fault, faults_repeat: true, ..Gpu::default() };
+        let found = findings(Verdict::no("NoHealthyGpu", ""), gpu);
+        let reasons: Vec<_> = found.iter().filter_map(|(_, reason)| reason.as_deref()).collect();
+        assert_eq!(reasons, ["MpsFault", "GpuFaultsRepeated"]);
     }
 }
