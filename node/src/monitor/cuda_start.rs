@@ -65,9 +65,8 @@ impl CudaStarts {
         self.room_is_wanted = false;
         for start in std::mem::take(&mut self.waiting).into_iter().filter(|start| !start.reply.is_closed()) {
             let Ok(process) = table.open(start.pid) else { continue };
-            let Some(container) = process.owner().and_then(|owner| container_of(seen.containers, &owner)) else {
-                continue;
-            };
+            let Some(owner) = process.owner() else { continue };
+            let Some(container) = container_of(seen.containers, &owner) else { continue };
             // A new monitor does not know whose the processes were that died before it started.
             let may_be_own = |pid: &u32| clients.container_of(*pid).is_none_or(|id| *id == container.allocation.id);
             let has_held_memory = seen.releasing.iter().any(may_be_own);
@@ -79,7 +78,7 @@ impl CudaStarts {
                     self.waiting.push(start);
                 }
                 ContextGrant::Granted => {
-                    clients.on_start(start.pid, container.id(), seen.now);
+                    clients.on_start(start.pid, container.id(), owner, seen.now);
                     decided.started.push(start);
                 }
                 ContextGrant::Refused => {

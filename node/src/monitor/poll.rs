@@ -263,7 +263,13 @@ impl Monitor {
         let force_query = container_is_starting || self.health.health != Health::Healthy;
         let (assigned, is_exempt) =
             (|c: &Container| self.separation.pointed(c), |pid| self.outsiders.has_newer_libcuda(pid));
-        let found = self.daemons.diagnose(seen, &self.backends, assigned, is_exempt, force_query).await;
+        let mut found = self.daemons.diagnose(seen, &self.backends, assigned, is_exempt, force_query).await;
+        for client in self.clients.unseen() {
+            let container = seen.shares().find(|container| container.allocation.id == client.container);
+            if let Some(daemon) = container.and_then(|container| found.get_mut(&assigned(container))) {
+                daemon.diagnosis.add_if_broken(client, |pid| self.backends.is_alive(pid));
+            }
+        }
 
         recovery::kill_broken(
             found.values().map(|daemon| &daemon.diagnosis),

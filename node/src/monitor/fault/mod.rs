@@ -17,7 +17,7 @@ use gpushare_api::gpu::MpsState;
 
 pub use self::server::ServerQuery;
 use self::{outage::OutageTracker, server::ServerState};
-use super::usage::Container;
+use super::{clients::UnseenClient, usage::Container};
 use crate::{
     allocation::{AllocationId, Owner},
     keeper::protocol::{DAEMON_EXITED, DaemonStatus, FATAL_GPU_ERROR, SERVER_EXITED},
@@ -43,6 +43,17 @@ pub struct Diagnosis {
     pub pids_to_kill: BTreeSet<u32>,
     /// To kill even if their clients have exited: a container's main process can outlive its CUDA worker.
     pub containers_to_kill: BTreeSet<Owner>,
+}
+
+impl Diagnosis {
+    /// A process can make its context and be broken between two polls. One that lives and is not the server's client
+    /// yet has come to no harm.
+    pub fn add_if_broken(&mut self, client: &UnseenClient, is_alive: impl Fn(u32) -> bool) {
+        if self.cause.is_some() && (self.pids_to_kill.contains(&client.pid) || !is_alive(client.pid)) {
+            self.affected.insert(client.container.clone());
+            self.containers_to_kill.insert(client.owner.clone());
+        }
+    }
 }
 
 #[derive(Default)]

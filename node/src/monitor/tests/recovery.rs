@@ -4,7 +4,7 @@ use gpushare_api::gpu::{Health, Mode, MpsState};
 
 use super::{
     Harness,
-    fakes::{Action::*, MpsFailure},
+    fakes::{Action::*, Machine, MpsFailure},
 };
 use crate::{
     fixtures::allocation,
@@ -74,6 +74,46 @@ async fn a_container_whose_worker_exited_in_a_fault_is_still_killed() {
     harness.poll().await;
     assert_eq!(harness.machine().living(), [3]);
     assert_eq!(harness.take_events(), [fault_of_a("logged")]);
+}
+
+/// Container `a` has a main process, 1, and a worker, 2, that has just been allowed to start CUDA.
+async fn with_a_starting_worker() -> Harness {
+    let mut harness = Harness::healthy().await;
+    harness.machine().spawn(1, "a");
+    let mut is_waiting = harness.start_cuda(2, "a");
+    harness.poll().await;
+    assert!(!is_waiting());
+    harness
+}
+
+#[tokio::test]
+async fn a_worker_that_got_its_context_and_died_of_a_fault_between_two_polls_has_its_container_killed_and_told() {
+    for end in [Machine::exit, Machine::die] {
+        let mut harness = with_a_starting_worker().await;
+        harness.machine().spawn_client(2, "a", 600);
+        harness.machine().fault();
+        end(&mut harness.machine(), 2);
+        harness.poll().await;
+        assert_eq!(harness.machine().living(), [0; 0]);
+        assert_eq!(harness.take_events(), [fault_of_a("logged")]);
+    }
+}
+
+#[tokio::test]
+async fn a_fault_spares_a_worker_that_has_not_connected_yet_and_a_container_whose_worker_left_before_it() {
+    for has_left in [false, true] {
+        let mut harness = with_a_starting_worker().await;
+        if has_left {
+            harness.machine().spawn_client(2, "a", 600);
+            harness.machine().die(2);
+            harness.poll().await;
+        }
+        let living = harness.machine().living();
+        harness.machine().fault();
+        harness.poll().await;
+        assert_eq!(harness.machine().living(), living);
+        assert_eq!(harness.take_events(), []);
+    }
 }
 
 #[tokio::test]
