@@ -10,10 +10,11 @@ from collections import Counter
 
 from harness import ROOT, deployment
 from harness.neighbours import ECHO, with_newer_libcuda
+from harness.tenants import pids
 
 MIB = 6000
 TURN_SECONDS = 45
-# The time in which an overrunner is stopped.
+# The time in which a running plugin stops an overrunner.
 OVERRUN_SECONDS = 15
 RUN_NEWER = with_newer_libcuda(f"{ECHO}; idle()")
 PODS = {
@@ -34,10 +35,12 @@ class BadNeighbours:
         self.turn_ends, self.kind, self.undo = 0, None, lambda: None
         self.seen, self.timeline = Counter(), []
         self.overruns_began, self.failed_at = set(), set()
+        self.plugin, self.plugin_seen_at, self.plugin_outages = pids("gpushare-plugin"), time.time(), []
         ns.share("pair", memory="7Gi", placement="SameGpu")
         ns.create(deployment("allocator", 1, f"neighbours.allocate_and_free({MIB})", share="pair"))
 
     def step(self):
+        self.watch_plugin()
         self.read_logs()
         if time.monotonic() >= self.turn_ends:
             self.stop()
@@ -51,6 +54,13 @@ class BadNeighbours:
             self.seen[self.kind] += 1
         self.undo()
         self.turn_ends, self.kind, self.undo = 0, None, lambda: None
+
+    def watch_plugin(self):
+        if plugin := pids("gpushare-plugin"):
+            if plugin != self.plugin:
+                self.plugin_outages.append((self.plugin_seen_at, time.time()))
+                self.timeline.append((time.time(), "a new plugin runs"))
+            self.plugin, self.plugin_seen_at = plugin, time.time()
 
     def bad_pods(self):
         return self.ns.pods(f"app=bad-{self.kind}")
@@ -89,7 +99,19 @@ class BadNeighbours:
         failures = {(round(at), "FAILED ALLOCATIONS") for at in times}
         return "\n".join(f"{time.ctime(at)} {what}" for at, what in sorted({*happened, *failures}))
 
+    def stop_deadline(self, start):
+        """When an overrunner must have been stopped. If the plugin dies before then, the time starts with the next."""
+        deadline = start + OVERRUN_SECONDS
+        for gone, back in self.plugin_outages:
+            if gone <= deadline and back >= start:
+                deadline = back + OVERRUN_SECONDS
+        return deadline
+
     def unexplained_failures(self):
-        """The times at which the allocator was refused memory, other than just after an overrunner's start."""
-        began = self.overruns_began
-        return sorted(at for at in self.failed_at if not any(0 <= at - start <= OVERRUN_SECONDS for start in began))
+        """The times at which the allocator was refused memory, other than before an overrunner had to be stopped."""
+        spans = [(start, self.stop_deadline(start)) for start in self.overruns_began]
+        return sorted(at for at in self.failed_at if not any(start <= at <= end for start, end in spans))
+
+    def latest_failure(self):
+        """The most seconds from an overrunner's start to a failed allocation."""
+        return max((min(at - s for s in self.overruns_began if s <= at) for at in self.failed_at), default=0)

@@ -154,6 +154,7 @@ def test_nothing_is_lost_stuck_or_growing(ns, node, release, pytestconfig):
     assert unexplained == [], chaos.bad.lead_up(unexplained)
     assert seconds < 3 * TURN_SECONDS * len(KINDS) or set(chaos.bad.seen) == set(KINDS)
     assert after.keys() == before.keys(), "one of our processes exited by itself"
+    print(f"the latest came {chaos.bad.latest_failure():.0f} s after such a start")
     for process, (memory, opened) in before.items():
         print(f"{process}: {memory} -> {after[process][0]} KiB, {opened} -> {after[process][1]} descriptors")
     for process, (memory, opened) in before.items():
