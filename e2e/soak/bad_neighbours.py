@@ -35,7 +35,7 @@ class BadNeighbours:
         self.turn_ends, self.kind, self.undo = 0, None, lambda: None
         self.seen, self.timeline = Counter(), []
         self.overruns_began, self.failed_at = set(), set()
-        self.plugin, self.plugin_seen_at, self.plugin_outages = pids("gpushare-plugin"), time.time(), []
+        self.plugin, self.plugin_seen_at, self.plugin_outages = min(pids("gpushare-plugin")), time.time(), []
         ns.share("pair", memory="7Gi", placement="SameGpu")
         ns.create(deployment("allocator", 1, f"neighbours.allocate_and_free({MIB})", share="pair"))
 
@@ -56,11 +56,13 @@ class BadNeighbours:
         self.turn_ends, self.kind, self.undo = 0, None, lambda: None
 
     def watch_plugin(self):
-        if plugin := pids("gpushare-plugin"):
-            if plugin != self.plugin:
+        # Its health checks are children that run the same program.
+        if running := pids("gpushare-plugin"):
+            if self.plugin not in running:
+                self.plugin = min(running)
                 self.plugin_outages.append((self.plugin_seen_at, time.time()))
                 self.timeline.append((time.time(), "a new plugin runs"))
-            self.plugin, self.plugin_seen_at = plugin, time.time()
+            self.plugin_seen_at = time.time()
 
     def bad_pods(self):
         return self.ns.pods(f"app=bad-{self.kind}")
