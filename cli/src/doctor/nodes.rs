@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use gpushare_api::{
     condition::{self, READY},
     names::{DRAIN_FLAGS, ENABLED_LABEL, MODE_LABEL},
-    node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
+    node::{Gpu, GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
     reason::{KeeperReason, KillProtectionReason, NodeReadyReason, SharingReason},
 };
 use k8s_openapi::{
@@ -97,6 +97,10 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
 }
 
 impl InspectedNode<'_> {
+    fn gpus(&self) -> impl Iterator<Item = &Gpu> {
+        self.status.iter().flat_map(|status| &status.gpus)
+    }
+
     fn with_name(&self, findings: Vec<Finding>) -> impl Iterator<Item = Finding> {
         findings
             .into_iter()
@@ -195,8 +199,7 @@ fn mps(facts: &InspectedNode) -> Vec<Finding> {
     if let Some(finding) = facts.daemon(Check::Mps, "keeper") {
         return vec![finding];
     }
-    let gpus = facts.status.iter().flat_map(|status| &status.gpus);
-    let faults = gpus.filter(|gpu| gpu.health == Health::Faulted).map(|gpu| {
+    let faults = facts.gpus().filter(|gpu| gpu.health == Health::Faulted).map(|gpu| {
         let (reason, cure) = match gpu.mps {
             MpsState::Down => {
                 ("MpsDown", "the keeper starts MPS again by itself: if this lasts, read the keeper's log")
@@ -229,8 +232,7 @@ fn mps(facts: &InspectedNode) -> Vec<Finding> {
 }
 
 fn each_gpu(facts: &InspectedNode) -> Vec<Finding> {
-    let gpus = || facts.status.iter().flat_map(|status| &status.gpus);
-    let failed = gpus().filter(|gpu| gpu.health == Health::Failed).map(|gpu| {
+    let failed = facts.gpus().filter(|gpu| gpu.health == Health::Failed).map(|gpu| {
         let message = format!("GPU {} ({}): {}", gpu.index, gpu.uuid, gpu.message.as_deref().unwrap_or_default());
         Check::Gpus.failed(
             "GpuFailed",
@@ -238,11 +240,11 @@ fn each_gpu(facts: &InspectedNode) -> Vec<Finding> {
             "look at `nvidia-smi` and `dmesg` on the node; a GPU that recovers comes back",
         )
     });
-    failed.chain(gpus().flat_map(|gpu| super::neighbours::check(&facts.name, gpu))).collect()
+    failed.chain(facts.gpus().flat_map(|gpu| super::neighbours::check(&facts.name, gpu))).collect()
 }
 
 fn gpus(facts: &InspectedNode) -> Vec<Finding> {
-    let has_failed_gpu = facts.status.iter().flat_map(|status| &status.gpus).any(|gpu| gpu.health == Health::Failed);
+    let has_failed_gpu = facts.gpus().any(|gpu| gpu.health == Health::Failed);
     let not_ready = facts.false_condition(READY).filter(|_| !has_failed_gpu).map(|(reason, why)| {
         let cure = match reason.parse() {
             Ok(NodeReadyReason::NotRegistered) => {
@@ -257,7 +259,7 @@ fn gpus(facts: &InspectedNode) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use gpushare_api::{GpuNode, condition::Verdict, node::Gpu};
+    use gpushare_api::{GpuNode, condition::Verdict};
     use k8s_openapi::jiff::Timestamp;
     use serde_json::{from_value, json};
 

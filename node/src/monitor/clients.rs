@@ -52,7 +52,8 @@ impl ClientTracker {
             })
             .collect();
         self.clients.retain(|pid, client| {
-            client.starting_since.take_if(|_| !is_alive(*pid));
+            // A dead process is unseen for this poll only, however long the keeper holds its memory.
+            client.starting_since = client.starting_since.filter(|_| is_alive(*pid));
             seen.has_context(*pid) || client.starting_since.is_some_and(|since| seen.now - since < CONTEXT_EXPECTED)
         });
         let mut new = Vec::new();
