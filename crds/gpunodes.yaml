@@ -30,6 +30,9 @@ spec:
     - jsonPath: .status.summary.models
       name: Models
       type: string
+    - jsonPath: .status.summary.kept
+      name: Kept
+      type: string
     - jsonPath: .status.driverVersion
       name: Driver
       priority: 1
@@ -40,10 +43,45 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: "The GPUs of the node of the same name: their health, their free memory and who holds what. The node's device plugin writes it."
+        description: "The GPUs of the node of the same name: their health, their free memory and who holds what. The node's device plugin writes the status."
         properties:
           spec:
-            description: "Empty: a node is configured by its labels."
+            description: >-
+              What an administrator sets for single GPUs. The node as a whole is configured
+              by its labels.
+            properties:
+              gpus:
+                description: >-
+                  The GPUs that are cordoned, drained or reserved. `kubectl gpushare cordon`,
+                  `drain` and `reserve` write this.
+                items:
+                  properties:
+                    cordoned:
+                      description: "True: the GPU takes no new pods. Those on it keep running."
+                      type: boolean
+                    drain:
+                      description: "True: the GPU takes no new pods, and the operator evicts those on it, within their disruption budgets."
+                      type: boolean
+                    index:
+                      description: The GPU's index on the node, as in status.gpus.
+                      format: uint32
+                      maximum: 255.0
+                      minimum: 0.0
+                      type: integer
+                    reservedFor:
+                      description: "A namespace: the GPU takes new pods only from there. Other namespaces' pods on it keep running."
+                      maxLength: 63
+                      nullable: true
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                  required:
+                  - index
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - index
+                x-kubernetes-list-type: map
             type: object
           status:
             description: The node's GPUs as its device plugin last saw them.
@@ -133,6 +171,9 @@ spec:
                       format: uint32
                       minimum: 0.0
                       type: integer
+                    cordoned:
+                      description: True while the spec cordons or drains the GPU.
+                      type: boolean
                     externalGib:
                       description: The shareable memory that is lost to those processes. No pod is placed in it.
                       format: uint32
@@ -170,6 +211,29 @@ spec:
                       format: uint32
                       minimum: 0.0
                       type: integer
+                    keptFor:
+                      description: >-
+                        The namespace or share for which the GPU is kept. No one else's pod gets its
+                        free memory.
+                      nullable: true
+                      properties:
+                        by:
+                          description: "Reservation: by the spec. Isolation: by a pod on it whose share asks for that."
+                          enum:
+                          - Reservation
+                          - Isolation
+                          type: string
+                        namespace:
+                          description: The only namespace whose pods the GPU takes.
+                          type: string
+                        share:
+                          description: "With isolation PerShare: the only share whose pods it takes."
+                          nullable: true
+                          type: string
+                      required:
+                      - by
+                      - namespace
+                      type: object
                     lastFaultTime:
                       description: When the latest of them came.
                       format: date-time
@@ -212,6 +276,13 @@ spec:
                       minimum: 0.0
                       nullable: true
                       type: integer
+                    nvlinkPeers:
+                      description: The indexes of the node's other GPUs that this one reaches over NVLink.
+                      items:
+                        format: uint32
+                        minimum: 0.0
+                        type: integer
+                      type: array
                     quarantinedTemplates:
                       description: |-
                         The templates of the pods that were shown to fault this GPU: their controller's UID, and its revision if it has
@@ -237,6 +308,12 @@ spec:
                       description: The containers that the kubelet has given this GPU or a part of it.
                       items:
                         properties:
+                          blocked:
+                            description: |-
+                              Why the container may not start: its pod bypassed gpushare's scheduler, and got a GPU that is cordoned or kept
+                              for others.
+                            nullable: true
+                            type: string
                           computeLimitMessage:
                             description: Why the cap is not the one that was asked for, or is not known to be safe.
                             nullable: true
@@ -388,6 +465,11 @@ spec:
                     type: string
                   healthy:
                     description: Healthy GPUs out of all, such as 3/4.
+                    type: string
+                  kept:
+                    description: >-
+                      The GPUs that are cordoned or kept for one namespace, by index, such as
+                      0=cordoned,2=team-a.
                     type: string
                   models:
                     description: The GPU models.

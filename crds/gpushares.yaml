@@ -69,7 +69,9 @@ spec:
                 nullable: true
                 type: string
               containers:
-                description: "The names of the containers that get the GPU. Left out: the pod's default container, else its first."
+                description: |-
+                  The names of the containers that get the GPU. An init container uses the share of a container after it, and
+                  books no more. Left out: the pod's default container, else its first.
                 items:
                   maxLength: 63
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
@@ -94,11 +96,12 @@ spec:
                 type: array
               isolation:
                 description: |-
-                  None, or PerShare: no other share's pods run on this share's GPUs, so no one else's GPU fault reaches it.
-                  Left out: None.
+                  PerShare: no other share's pods run on this share's GPUs, so no one else's GPU fault reaches it. PerNamespace:
+                  only pods of this namespace run on them. Left out: None.
                 enum:
                 - None
                 - PerShare
+                - PerNamespace
                 - null
                 nullable: true
                 type: string

@@ -5,7 +5,8 @@
 //! that chooses its GPU.
 //!
 //! - [`share`] and [`share_status`]: the `GpuShare` that users write, and what the operator reports of it.
-//! - [`node`]: the `GpuNode` that each device plugin writes.
+//! - [`node`]: the `GpuNode` that each device plugin writes. [`gpu_settings`]: what an administrator sets in it.
+//! - [`key`], [`quantity`] and [`gpu_model`]: objects' names, Kubernetes' amounts, and how models are matched.
 //! - [`pod`]: what a pod requests. [`record`] and [`plan`]: what admission and placement write into its annotations.
 //! - [`compute_limit`]: which compute limits are safe on which GPU. [`driver`]: which drivers can share one.
 //! - [`names`], [`condition`] and [`reason`]: labels, variables and paths, and the parts of conditions and events.
@@ -21,6 +22,11 @@ pub mod compute_limit;
 pub mod condition;
 pub mod driver;
 pub mod gpu;
+pub mod gpu_model;
+#[cfg(feature = "kubernetes")]
+pub mod gpu_settings;
+#[cfg(feature = "kubernetes")]
+pub mod key;
 pub mod memory;
 pub mod names;
 pub mod net;
@@ -30,6 +36,8 @@ pub mod node;
 pub mod plan;
 #[cfg(feature = "kubernetes")]
 pub mod pod;
+#[cfg(feature = "kubernetes")]
+pub mod quantity;
 pub mod reason;
 #[cfg(feature = "kubernetes")]
 pub mod record;

@@ -10,15 +10,19 @@ pub const MODE_LABEL: &str = "gpushare.dev/mode";
 pub const DRIVER_CLIENT_LABEL: &str = "nvidia.com/gpu.deploy.client";
 /// Node label, kept by the operator: `true` keeps the keeper on a node that still has MPS clients.
 pub const KEEPER_LABEL: &str = "gpushare.dev/keeper";
+/// Node labels, kept by the operator: this and a model's name, such as `NVIDIA-L4`, with the number of such GPUs.
+pub const MODEL_LABEL_PREFIX: &str = "model.gpushare.dev/";
 /// Node annotation: the UUIDs, with commas between, of failed GPUs that are no longer to be reported.
 pub const REMOVED_GPUS_ANNOTATION: &str = "gpushare.dev/removed-gpus";
 
 /// Label of the chart's own pods: which part of gpushare they are.
 pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 
-/// Namespace label: the most GPUs that its shares may occupy with `isolation`.
+/// Label of a Namespace or of a ResourceQuota in it: the most GPUs that its shares may occupy with `isolation`.
 pub const MAX_ISOLATED_GPUS_LABEL: &str = "gpushare.dev/max-isolated-gpus";
 
+/// Pod annotation, written by its user: the GPU models that it accepts, with commas between. A share's `gpuModels` wins.
+pub const GPU_MODELS_ANNOTATION: &str = "gpushare.dev/gpu-models";
 /// Pod annotation: the [`crate::record::Record`] of its admission.
 pub const RECORD_ANNOTATION: &str = "gpushare.dev/admitted";
 /// Pod annotation: the text of a share container's `/etc/ld.so.preload`.

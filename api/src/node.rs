@@ -9,6 +9,7 @@ pub use crate::gpu::{Health, MAX_CONTEXTS, Mode, MpsState};
 use crate::{
     compute_limit::{Chip, Safety},
     condition,
+    gpu_settings::GpuSettings,
     reason::NodeReadyReason,
 };
 
@@ -19,7 +20,7 @@ pub const SHARING: &str = "Sharing";
 /// Condition, written by the operator: whether the keeper is the one that the installed chart describes.
 pub const KEEPER_UP_TO_DATE: &str = "KeeperUpToDate";
 
-/// Empty: a node is configured by its labels.
+/// What an administrator sets for single GPUs. The node as a whole is configured by its labels.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "gpushare.dev",
@@ -28,17 +29,30 @@ pub const KEEPER_UP_TO_DATE: &str = "KeeperUpToDate";
     status = "GpuNodeStatus",
     derive = "PartialEq",
     doc = "The GPUs of the node of the same name: their health, their free memory and who holds what. The node's \
-           device plugin writes it.",
+           device plugin writes the status.",
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
     printcolumn = r#"{"name":"Healthy","type":"string","jsonPath":".status.summary.healthy"}"#,
     printcolumn = r#"{"name":"Free GiB","type":"string","jsonPath":".status.summary.freeGib"}"#,
     printcolumn = r#"{"name":"Tenants","type":"integer","jsonPath":".status.summary.tenants"}"#,
     printcolumn = r#"{"name":"Models","type":"string","jsonPath":".status.summary.models"}"#,
+    printcolumn = r#"{"name":"Kept","type":"string","jsonPath":".status.summary.kept"}"#,
     printcolumn = r#"{"name":"Driver","type":"string","priority":1,"jsonPath":".status.driverVersion"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
-pub struct GpuNodeSpec {}
+pub struct GpuNodeSpec {
+    /// The GPUs that are cordoned, drained or reserved. `kubectl gpushare cordon`, `drain` and `reserve` write this.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["index"]))]
+    pub gpus: Vec<GpuSettings>,
+}
+
+impl GpuNodeSpec {
+    /// The settings of the GPU with this index, which are the defaults if it has no entry.
+    pub fn gpu(&self, index: u32) -> GpuSettings {
+        self.gpus.iter().find(|gpu| gpu.index == index).cloned().unwrap_or(GpuSettings { index, ..Default::default() })
+    }
+}
 
 /// The node's GPUs as its device plugin last saw them.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -111,6 +125,9 @@ pub struct Summary {
     pub tenants: u32,
     /// The GPU models.
     pub models: String,
+    /// The GPUs that are cordoned or kept for one namespace, by index, such as 0=cordoned,2=team-a.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub kept: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -167,9 +184,36 @@ pub struct Gpu {
     /// several. New pods from these are quarantined on any GPU.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub quarantined_templates: Vec<String>,
+    /// True while the spec cordons or drains the GPU.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cordoned: bool,
+    /// The namespace or share for which the GPU is kept. No one else's pod gets its free memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_for: Option<KeptFor>,
+    /// The indexes of the node's other GPUs that this one reaches over NVLink.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nvlink_peers: Vec<u32>,
     /// The containers that the kubelet has given this GPU or a part of it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tenants: Vec<Tenant>,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KeptFor {
+    /// The only namespace whose pods the GPU takes.
+    pub namespace: String,
+    /// With isolation PerShare: the only share whose pods it takes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<String>,
+    /// Reservation: by the spec. Isolation: by a pod on it whose share asks for that.
+    pub by: KeptBy,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum KeptBy {
+    Reservation,
+    Isolation,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -234,6 +278,10 @@ pub struct Tenant {
     /// shown to fault a GPU, or replaces one that was, and stays on a server of its own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quarantine: Option<Quarantine>,
+    /// Why the container may not start: its pod bypassed gpushare's scheduler, and got a GPU that is cordoned or kept
+    /// for others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocked: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]

@@ -63,8 +63,8 @@ pub struct GpuShareSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub placement: Option<Placement>,
 
-    /// None, or PerShare: no other share's pods run on this share's GPUs, so no one else's GPU fault reaches it.
-    /// Left out: None.
+    /// PerShare: no other share's pods run on this share's GPUs, so no one else's GPU fault reaches it. PerNamespace:
+    /// only pods of this namespace run on them. Left out: None.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
 
@@ -74,7 +74,8 @@ pub struct GpuShareSpec {
     #[schemars(length(max = 16), inner(length(max = 64), regex(pattern = "[A-Za-z0-9]")))]
     pub gpu_models: Vec<String>,
 
-    /// The names of the containers that get the GPU. Left out: the pod's default container, else its first.
+    /// The names of the containers that get the GPU. An init container uses the share of a container after it, and
+    /// books no more. Left out: the pod's default container, else its first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), inner(length(max = 63), regex(pattern = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")))]
     pub containers: Vec<String>,
@@ -140,6 +141,7 @@ pub enum Isolation {
     #[default]
     None,
     PerShare,
+    PerNamespace,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]

@@ -17,12 +17,10 @@
 pub mod admission;
 pub mod clean_up;
 pub mod controllers;
-mod gpu_model;
 mod leader_election;
 pub mod metrics;
 pub mod placement;
 pub mod process;
-mod quantity;
 mod request_limits;
 pub mod serve;
 mod uninstall_check;

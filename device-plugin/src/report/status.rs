@@ -101,6 +101,7 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
         tenants: BTreeSet::from_iter(gpus.iter().flat_map(|gpu| &gpu.tenants).map(|t| (&t.pod_uid, &t.container))).len()
             as u32,
         models: Vec::from_iter(models).join(","),
+        kept: String::new(),
     };
     GpuNodeStatus {
         conditions: conditions.collect(),
@@ -153,6 +154,9 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
         mps: gpu.mps,
         contexts: usage.map(|usage| usage.processes - usage.outside_mps).sum(),
         max_contexts: MAX_CONTEXTS,
+        cordoned: false,
+        kept_for: None,
+        nvlink_peers: Vec::new(),
         tenants: allocations.iter().map(|allocation| tenant(allocation, gpu, default_percent, previous)).collect(),
     }
 }
@@ -191,6 +195,7 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
         used_mib: round(usage.used_mib),
         peak_mib: round(usage.peak_mib).max(as_reported(allocation, previous).map_or(0, |old| old.peak_mib)),
         processes: usage.processes,
+        blocked: None,
         mps: match (usage.processes, usage.outside_mps) {
             (0, _) => Attachment::Idle,
             (_, 0) if allocation.gib.is_some() => Attachment::Attached,

@@ -69,7 +69,7 @@ pub fn node(name: &str, gpus: &[(&str, u32)]) -> (Node, GpuNode) {
     });
     let conditions = vec![Verdict::yes("Serving", "").into_condition(READY, &[], SOME_TIME.0)];
     let status = GpuNodeStatus { conditions, gpus: gpus.collect(), ..GpuNodeStatus::default() };
-    (node, GpuNode { status: Some(status), ..GpuNode::new(name, GpuNodeSpec {}) })
+    (node, GpuNode { status: Some(status), ..GpuNode::new(name, GpuNodeSpec::default()) })
 }
 
 pub fn gpus(node: &mut GpuNode) -> &mut Vec<Gpu> {

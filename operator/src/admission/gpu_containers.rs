@@ -2,12 +2,11 @@
 
 use std::collections::HashSet;
 
-use gpushare_api::{names::MEMORY_RESOURCE, pod, record::AdmittedShare};
+use gpushare_api::{names::MEMORY_RESOURCE, pod, quantity, record::AdmittedShare};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::ResourceExt;
 
 use super::{patch::PatchBuilder, refusal::Refusal, settings::Settings};
-use crate::quantity;
 
 const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
 /// The proxies of service meshes. A mesh puts its proxy first in the pod, but it must not become the default container.

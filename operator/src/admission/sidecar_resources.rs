@@ -1,9 +1,8 @@
 //! Chooses the sidecar's CPU and memory, so that the pod keeps its QoS class and passes its namespace's quotas and
 //! LimitRanges.
 
+use gpushare_api::quantity::{millis, spell};
 use k8s_openapi::api::core::v1::{LimitRangeItem, PodSpec, ResourceRequirements};
-
-use crate::quantity::{millis, spell};
 
 const COMPUTE: [&str; 2] = ["cpu", "memory"];
 

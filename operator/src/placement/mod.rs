@@ -4,10 +4,8 @@
 //! It watches pods, Nodes, GpuNodes, Namespaces and disruption budgets, answers the scheduler's HTTP requests, and
 //! writes the Binding that gives each pod its node and its GPUs. The modules, in the order that a pod meets them:
 //!
-//! 1. [`cache`] feeds the watches into the [`cluster`] state: a [`pod_info`] for each GPU pod, with its [`request`],
-//!    and a [`node_info`] for each node.
-//! 2. `server` takes *filter* and *prioritize*, and [`extender`] answers them. [`node_capacity`] and [`gpu_capacity`]
-//!    decide where a pod fits, and [`fit_error`] says why it does not.
+//! 1. [`cache`] feeds the watches into the [`cluster`] state of `gpushare_placement`, which decides where a pod fits.
+//! 2. `server` takes *filter* and *prioritize*, and [`extender`] answers them from that state.
 //! 3. A pod that fits nowhere enters the [`queue`]. `requeue` makes the scheduler retry it once there is room, or
 //!    evicts the victims that [`preemption`] chooses.
 //! 4. [`bind`] reserves the GPUs and writes the Binding, in the order that `bind_lease` sets among replicas.
@@ -18,23 +16,18 @@ pub mod api_server;
 pub mod bind;
 mod bind_lease;
 pub mod cache;
-pub mod cluster;
 pub mod extender;
-pub mod fit_error;
-pub mod gpu_capacity;
 mod metrics;
-pub mod node_capacity;
-pub mod node_info;
-pub mod pod_info;
-pub mod preemption;
 pub mod queue;
-pub mod request;
 mod requeue;
 mod server;
 
 use std::{net::Ipv4Addr, sync::Arc};
 
 use anyhow::Context;
+pub use gpushare_placement::{
+    cluster, fit_error, gpu_capacity, node_capacity, node_info, pod_info, preemption, request,
+};
 use kube::{Client, Config};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;

@@ -6,11 +6,12 @@ use std::collections::{BTreeMap, HashMap};
 use gpushare_api::{
     GpuShareSpec,
     compute_limit::Safety,
+    gpu_model,
     node::{Attachment, Gpu, GpuNodeStatus, Health, Mode, Tenant},
     share_status::RunningPod,
 };
 
-use crate::{gpu_model, watch::Key};
+use crate::watch::Key;
 
 const PLUGIN_GONE: &str = "its node's device plugin has gone, so the health of its GPU is unknown";
 

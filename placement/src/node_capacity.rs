@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use gpushare_api::{node::Mode, plan::Plan};
 
-use super::{
+use crate::{
     fit_error::FitError,
     gpu_capacity::{Assignment, FitInput, GpuCapacity, Rank},
     pod_info::PodInfo,

@@ -8,18 +8,20 @@ use std::{
 use gpushare_api::{
     GpuNode,
     compute_limit::Chip,
+    gpu_model,
+    key::Key,
     names::{ENABLED_LABEL, MEMORY_RESOURCE, SIDECAR_RESOURCE},
     node::{Health, Mode},
+    quantity::millis,
 };
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use super::{
+use crate::{
     gpu_capacity::{Assignment, GpuCapacity},
     node_capacity::{NodeCapacity, Resources},
     pod_info::{PodInfo, Stage},
 };
-use crate::{gpu_model, quantity::millis, watch::Key};
 
 /// What placement needs from a Node.
 #[derive(Clone, Debug, Default, PartialEq)]

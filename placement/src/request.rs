@@ -6,6 +6,7 @@ use std::{
 };
 
 use gpushare_api::{
+    gpu_model,
     names::{MEMORY_RESOURCE, SIDECAR_RESOURCE, WHOLE_RESOURCE},
     pod,
     record::Record,
@@ -13,8 +14,6 @@ use gpushare_api::{
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-
-use crate::gpu_model;
 
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq)]
 pub struct GpuRequest {
@@ -77,7 +76,7 @@ impl GpuRequest {
 
 /// The resource names under which the pod may have whole GPUs. A pod that was bound before the chart's
 /// `wholeGpuResource` was changed still has the default name.
-pub(super) fn whole_resources<'a>(pod: &Pod, configured: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
+pub(crate) fn whole_resources<'a>(pod: &Pod, configured: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
     let bound = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).is_some_and(|node| !node.is_empty());
     std::iter::once(configured).chain((bound && configured != WHOLE_RESOURCE).then_some(WHOLE_RESOURCE))
 }

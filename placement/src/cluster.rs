@@ -11,13 +11,14 @@ use std::{
 
 use gpushare_api::{
     GpuNode,
+    key::Key,
     names::{MAX_ISOLATED_GPUS_LABEL, WHOLE_RESOURCE},
     plan::Plan,
 };
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::ResourceExt;
 
-use super::{
+use crate::{
     fit_error::FitError,
     gpu_capacity::FitInput,
     node_capacity::{Fit, NodeCapacity},
@@ -25,7 +26,6 @@ use super::{
     pod_info::{PodInfo, Stage},
     request::GpuRequest,
 };
-use crate::watch::Key;
 
 #[derive(clap::Args, Clone, Debug)]
 #[group(skip)]

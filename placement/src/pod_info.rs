@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpushare_api::{
+    key::Key,
     names::{COMPUTE_LIMIT_ANNOTATION, MEMORY_RESOURCE, NOMINATED_NODE_ANNOTATION, SIDECAR_RESOURCE},
     plan::Plan,
     pod,
@@ -11,8 +12,7 @@ use gpushare_api::{
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-use super::request::{GpuRequest, whole_resources};
-use crate::watch::Key;
+use crate::request::{GpuRequest, whole_resources};
 
 /// How far a pod has come towards its GPUs.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]

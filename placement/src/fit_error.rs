@@ -2,7 +2,7 @@
 
 use gpushare_api::names::{ENABLED_LABEL, MAX_ISOLATED_GPUS_LABEL, MODE_LABEL};
 
-use super::request::GpuRequest;
+use crate::request::GpuRequest;
 
 /// Ordered by how near the pod came to fitting, the nearest last. A node reports the nearest of its GPUs' errors.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]

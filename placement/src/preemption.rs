@@ -3,16 +3,16 @@
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
+use gpushare_api::key::Key;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::core::{Selector, SelectorExt};
 
-use super::{
+use crate::{
     cluster::ClusterState,
     gpu_capacity::{FitInput, GpuCapacity},
     node_capacity::NodeCapacity,
     pod_info::{PodInfo, Stage},
 };
-use crate::watch::Key;
 
 pub type Victims = Vec<Arc<PodInfo>>;
 

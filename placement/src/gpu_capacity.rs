@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use gpushare_api::node::Mode;
 
-use super::{fit_error::FitError, pod_info::PodInfo, request::GpuRequest};
+use crate::{fit_error::FitError, pod_info::PodInfo, request::GpuRequest};
 
 /// A pod's request, with the limits that the rest of the cluster puts on it.
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ pub struct Assignment {
 #[derive(Clone, Debug, Default)]
 pub struct GpuCapacity {
     pub uuid: Arc<str>,
-    /// Normalized by [`crate::gpu_model`]. GPUs of one model share the pointer, so that a model is matched only once.
+    /// Normalized by [`gpushare_api::gpu_model`]. GPUs of one model share the pointer, so that a model is matched only once.
     pub model: Arc<str>,
     pub shareable: u32,
     /// The part of `shareable` that is lost to processes without a share.
@@ -100,7 +100,7 @@ impl GpuCapacity {
         self.is_empty_for(request) && 10 * self.external <= self.shareable
     }
 
-    pub(super) fn is_empty_for(&self, request: &GpuRequest) -> bool {
+    pub(crate) fn is_empty_for(&self, request: &GpuRequest) -> bool {
         self.assignments.is_empty()
             && self.healthy
             && self.unreleased_mode != Mode::Shared
@@ -113,7 +113,7 @@ impl GpuCapacity {
     }
 
     /// Everything that [`Self::takes_share`] checks but the model.
-    pub(super) fn has_room_for(&self, input: FitInput) -> Result<(), FitError> {
+    pub(crate) fn has_room_for(&self, input: FitInput) -> Result<(), FitError> {
         let request = input.request;
         let require = |condition: bool, error| if condition { Ok(()) } else { Err(error) };
         let full = |error| if input.pinned_gpus.is_some() { FitError::ShareGpuFull } else { error };
@@ -137,7 +137,7 @@ impl GpuCapacity {
     }
 
     /// The number of assigned pods of the same share.
-    pub(super) fn siblings(&self, request: &GpuRequest) -> usize {
+    pub(crate) fn siblings(&self, request: &GpuRequest) -> usize {
         if self.share_bits & request.share_bit == 0 {
             return 0;
         }
@@ -149,7 +149,7 @@ impl GpuCapacity {
 
     /// A GPU in use ranks before an empty one, which could still be given whole. The first pod of a `SameGpu` share
     /// takes the emptiest GPU instead, to leave room for the share's other pods.
-    pub(super) fn rank(&self, request: &GpuRequest, siblings_on_node: usize) -> Rank {
+    pub(crate) fn rank(&self, request: &GpuRequest, siblings_on_node: usize) -> Rank {
         let siblings = if request.spread { self.siblings(request) } else { 0 };
         match request.same_gpu {
             true => (self.faults_repeat, 0, 0, false, -self.free),
