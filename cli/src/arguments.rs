@@ -2,9 +2,9 @@
 
 use clap::Parser;
 
-use crate::{cluster::Connection, doctor, terminal::Format, top};
+use crate::{cluster::Connection, doctor, gpu, terminal::Format, top};
 
-/// Shows who is on each GPU, and diagnoses what is wrong.
+/// Shows who is on each GPU, diagnoses what is wrong, and manages single GPUs.
 #[derive(Parser)]
 #[command(name = "kubectl-gpushare", bin_name = "kubectl gpushare", version, disable_help_subcommand = true)]
 pub struct Arguments {
@@ -23,6 +23,16 @@ pub enum Command {
     Top(top::Options),
     /// Check the chain from the driver to a pod, and give the cure for each failure
     Doctor(doctor::Options),
+    /// Keep new pods off one GPU. Those on it keep running
+    Cordon(gpu::Options),
+    /// Let one GPU take new pods again, and end its drain
+    Uncordon(gpu::Options),
+    /// Cordon one GPU, have its pods evicted within their disruption budgets, and wait until it is empty
+    Drain(gpu::DrainOptions),
+    /// Keep one GPU for the pods of one namespace
+    Reserve(gpu::ReserveOptions),
+    /// Let one GPU take pods of any namespace again
+    Unreserve(gpu::Options),
     /// Print a shell's completion script for kubectl-gpushare
     ///
     /// To complete `kubectl gpushare`, put a link to this program named kubectl_complete-gpushare on your PATH.

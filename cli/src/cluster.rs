@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use k8s_openapi::{NamespaceResourceScope, jiff::SignedDuration};
 use kube::{
     Api, Client, Config, Resource,
-    api::ListParams,
+    api::{ListParams, Patch, PatchParams},
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
     core::Status,
 };
@@ -57,6 +57,8 @@ pub struct Connection {
     /// How long to wait for one answer; 0 waits for ever
     #[arg(long, global = true, value_name = "TIME", default_value = "30s", value_parser = duration)]
     request_timeout: Duration,
+    #[arg(skip = true)]
+    retries: bool,
 }
 
 /// An object's name. It goes into a URL or a selector, where other characters would mean something.
@@ -73,6 +75,11 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Connection {
+    /// For a command that evicts pods. The client would take a disruption budget's refusal for throttling, and retry.
+    pub fn without_retries(self) -> Self {
+        Self { retries: false, ..self }
+    }
+
     pub fn kubeconfig(&self) -> Result<Kubeconfig> {
         let read = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         read.context("cannot read the kubeconfig: set KUBECONFIG or pass --kubeconfig")
@@ -106,6 +113,7 @@ impl Connection {
             config.cluster_url = server.parse().context("--server needs a URL")?;
         }
         config.default_namespace = self.namespace.unwrap_or(config.default_namespace);
+        config.default_retry &= self.retries;
         config.accept_invalid_certs |= self.insecure_skip_tls_verify;
         let user = &mut config.auth_info;
         user.token = self.token.map(Into::into).or(user.token.take());
@@ -187,6 +195,19 @@ impl Cluster {
                 Err(anyhow!("{server} did not answer in {request_timeout:?}: check it, or raise --request-timeout"))
             }
         }
+    }
+
+    /// Sends a JSON patch for an object that has no namespace.
+    pub async fn json_patch<K: Resource<DynamicType = ()> + DeserializeOwned>(
+        &self,
+        name: &str,
+        params: &PatchParams,
+        operations: &serde_json::Value,
+    ) -> Result<Result<K, Status>> {
+        let objects = kube::core::Request::new(K::url_path(&(), None));
+        let mut request = objects.patch(name, params, &Patch::Merge(operations))?;
+        request.headers_mut().insert("content-type", "application/json-patch+json".parse()?);
+        self.ask(self.client.request(request)).await
     }
 
     /// What a pod serves as JSON at `path`, through the API server's proxy.

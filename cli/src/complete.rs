@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use crate::{
     arguments::Arguments,
     cluster::{Cluster, Listed, all},
-    pods,
+    gpu, pods,
     terminal::plain,
 };
 
@@ -37,8 +37,9 @@ fn wanted(typed: &[String], current: &str) -> (Wanted, usize) {
     for word in typed {
         if open.take().is_some() {
         } else if word.starts_with('-') {
-            open =
-                command.get_arguments().find(|arg| arg.get_action().takes_values() && flags(arg).any(|f| f == *word));
+            let takes_next = |arg: &Arg| word.ends_with('=') || !arg.is_require_equals_set();
+            let mut with_values = command.get_arguments().filter(|arg| arg.get_action().takes_values());
+            open = with_values.find(|arg| takes_next(arg) && flags(arg).any(|f| f == word.trim_end_matches('=')));
         } else if let Some(subcommand) = command.find_subcommand(word) {
             command = subcommand;
         } else {
@@ -69,15 +70,21 @@ async fn look_up(id: &str, typed: &[String]) -> Result<Vec<String>> {
     let parse = |more: &[&str]| {
         Arguments::try_parse_from([PROGRAM].into_iter().chain(typed.iter().map(String::as_str)).chain(more.to_vec()))
     };
-    let connection = parse(&[]).or_else(|_| parse(&["top"]))?.connection;
+    // The line may still lack its command, or arguments that the command requires.
+    let endings: [&[&str]; 4] = [&["top"], &["node/0"], &["--for=any"], &["node/0", "--for=any"]];
+    let connection = endings.into_iter().fold(parse(&[]), |parsed, more| parsed.or_else(|_| parse(more)))?.connection;
     Ok(match id {
         "context" => connection.kubeconfig()?.contexts.into_iter().map(|named| named.name).collect(),
         "cluster" => connection.kubeconfig()?.clusters.into_iter().map(|named| named.name).collect(),
         "user" => connection.kubeconfig()?.auth_infos.into_iter().map(|named| named.name).collect(),
-        "namespace" | "node" | "pod" => {
+        "namespace" | "reserved_for" | "node" | "gpu" | "pod" => {
             let cluster = Cluster::connect(connection).await?;
             match id {
-                "namespace" => names(cluster.list(cluster.all_objects::<Namespace>(), all()).await?),
+                "gpu" => {
+                    let nodes = cluster.list(cluster.all_objects::<GpuNode>(), all()).await?;
+                    nodes.iter().flatten().flat_map(gpu::names).collect()
+                }
+                "namespace" | "reserved_for" => names(cluster.list(cluster.all_objects::<Namespace>(), all()).await?),
                 "node" => names(cluster.list(cluster.all_objects::<GpuNode>(), all()).await?),
                 _ => names(cluster.list_where(cluster.in_scope::<Pod>(), all(), pods::asks_for_gpu).await?),
             }
@@ -89,7 +96,7 @@ async fn look_up(id: &str, typed: &[String]) -> Result<Vec<String>> {
 pub async fn for_kubectl(mut typed: Vec<String>) -> String {
     let mut current = typed.pop().unwrap_or_default();
     if let Some((flag, value)) = current.clone().split_once('=').filter(|_| current.starts_with('-')) {
-        typed.push(flag.into());
+        typed.push(format!("{flag}="));
         current = value.into();
     }
     let candidates = match wanted(&typed, &current) {
@@ -117,12 +124,13 @@ mod tests {
     #[tokio::test]
     async fn commands_flags_and_fixed_values_need_no_cluster() {
         for (line, answer) in [
-            ("", "top\ndoctor\ncompletion\n:4\n"),
-            ("-n top d", "doctor\n:4\n"),
+            ("", "top\ndoctor\ncordon\nuncordon\ndrain\nreserve\nunreserve\ncompletion\n:4\n"),
+            ("-n top do", "doctor\n:4\n"),
             ("top --wa", "--watch\n:4\n"),
             ("doctor --wa", ":4\n"),
             ("top -o ", "json\nyaml\n:4\n"),
             ("top --output=y", "yaml\n:4\n"),
+            ("drain --dry-run=s", "server\n:4\n"),
             ("completion z", "zsh\n:4\n"),
             ("doctor web ", ":4\n"),
             ("--kubeconfig ", ":0\n"),
@@ -134,6 +142,7 @@ mod tests {
     #[test]
     fn names_are_looked_up_with_the_flags_before_them() {
         assert_eq!(wanted(&words("doctor -n team"), ""), (Wanted::Value("pod".into()), 3));
+        assert_eq!(wanted(&words("cordon --dry-run"), ""), (Wanted::Value("gpu".into()), 2));
         assert_eq!(wanted(&words("top --context c -n"), ""), (Wanted::Value("namespace".into()), 3));
     }
 

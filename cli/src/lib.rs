@@ -1,6 +1,6 @@
 //! `kubectl gpushare`. It parses the command line (`arguments`), and reads what its user may from the API server
-//! (`cluster`). `top` and `doctor` turn that into a report with pure functions, and `terminal` prints it. It changes
-//! nothing in the cluster.
+//! (`cluster`). `top` and `doctor` turn that into a report with pure functions, and `terminal` prints it. Those two
+//! change nothing in the cluster. `gpu` has the commands that cordon, drain or reserve one GPU.
 
 #![forbid(unsafe_code)]
 
@@ -8,6 +8,8 @@ mod arguments;
 mod cluster;
 mod complete;
 mod doctor;
+mod eviction;
+mod gpu;
 mod pods;
 mod terminal;
 mod top;
@@ -20,6 +22,7 @@ pub use crate::terminal::explain;
 use crate::{
     arguments::{Arguments, Command},
     cluster::Cluster,
+    gpu::Change,
 };
 
 pub async fn run() -> anyhow::Result<ExitCode> {
@@ -32,6 +35,17 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     match command {
         Command::Top(options) => top::run(&Cluster::connect(connection).await?, &options, output).await?,
         Command::Doctor(options) => return doctor::run(&Cluster::connect(connection).await?, &options, output).await,
+        Command::Cordon(gpu) => gpu::set(&Cluster::connect(connection).await?, &gpu, &Change::Cordon, output).await?,
+        Command::Uncordon(gpu) => {
+            gpu::set(&Cluster::connect(connection).await?, &gpu, &Change::Uncordon, output).await?
+        }
+        Command::Drain(options) => {
+            gpu::drain(&Cluster::connect(connection.without_retries()).await?, &options, output).await?
+        }
+        Command::Reserve(options) => gpu::reserve(&Cluster::connect(connection).await?, &options, output).await?,
+        Command::Unreserve(gpu) => {
+            gpu::set(&Cluster::connect(connection).await?, &gpu, &Change::Unreserve, output).await?
+        }
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "kubectl-gpushare", &mut script);

@@ -72,6 +72,15 @@ pub fn print(output: &str) -> Result<bool> {
     }
 }
 
+/// Prints one line about work in progress. With `-o` it goes to standard error, so that the output is only data.
+pub fn progress(line: &str, format: Option<Format>) -> Result<()> {
+    match format {
+        Some(_) => eprintln!("{}", plain(line)),
+        None => drop(print(&(plain(line) + "\n"))?),
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
