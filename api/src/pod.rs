@@ -21,6 +21,16 @@ impl WaitingState {
     }
 }
 
+/// The causes in a scheduler's `PodScheduled` message. It leaves out the opening count of nodes, and the closing remarks
+/// on resource claims and on Kubernetes' own preemption. A cause keeps its count of nodes unless it holds for all.
+pub fn scheduling_cause(message: &str) -> &str {
+    let opening = message.strip_prefix("0/").and_then(|rest| rest.split_once(" nodes are available: "));
+    let Some((nodes, causes)) = opening else { return message };
+    let remarks = [". no new claims to deallocate", ". preemption: "].iter().filter_map(|remark| causes.find(remark));
+    let causes = causes[..remarks.min().unwrap_or(causes.len())].trim_end_matches('.');
+    causes.strip_prefix(nodes).and_then(|rest| rest.strip_prefix(" node(s) where ")).unwrap_or(causes)
+}
+
 /// Every container of the pod, in the order in which the kubelet allocates devices.
 pub fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers))
@@ -79,5 +89,26 @@ pub fn template(pod: &Pod) -> String {
         (Some(controller), Some(revision)) => format!("{}/{revision}", controller.uid),
         (Some(controller), None) => controller.uid.clone(),
         (None, _) => pod.metadata.uid.clone().unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_causes_are_left_of_a_schedulers_message() {
+        let preemption = "preemption: 0/3 nodes are available: 3 Preemption is not helpful for scheduling.";
+        for remarks in [String::new(), format!(" {preemption}"), format!(" no new claims to deallocate, {preemption}")]
+        {
+            for (causes, left) in [
+                ("3 node(s) where no GPU has room (wait)", "no GPU has room (wait)"),
+                ("3 Insufficient cpu", "3 Insufficient cpu"),
+                ("1 node(s) where a (b), 2 node(s) had a taint", "1 node(s) where a (b), 2 node(s) had a taint"),
+            ] {
+                assert_eq!(scheduling_cause(&format!("0/3 nodes are available: {causes}.{remarks}")), left);
+            }
+        }
+        assert_eq!(scheduling_cause("another scheduler's words."), "another scheduler's words.");
     }
 }

@@ -46,7 +46,10 @@ pub fn waiting_state(pod: &Pod) -> Option<WaitingState> {
     let status = pod.status.clone().unwrap_or_default();
     if node(pod).is_none() {
         return match status.conditions.into_iter().flatten().find(|condition| condition.type_ == "PodScheduled") {
-            Some(refusal) => held(refusal.reason.as_deref().unwrap_or_default(), refusal.message.unwrap_or_default()),
+            Some(refusal) => held(
+                refusal.reason.as_deref().unwrap_or_default(),
+                pod::scheduling_cause(&refusal.message.unwrap_or_default()).into(),
+            ),
             None => held(NOT_SCHEDULED, format!("the scheduler {:?} has not looked at the pod", scheduler(pod))),
         };
     }

@@ -18,11 +18,16 @@ def readiness(ns, name):
 def test_describe_names_each_pod_with_its_gpu_or_with_why_it_waits(ns):
     ns.share("big", memory="8Gi", computeLimitPercent=30)
     uuid = ns.pod("runner", HOLD, share="big").report()["uuid"]
-    reason = ns.pod("waiter", share="big").wait_unschedulable()
+    ns.pod("waiter", share="big")
 
     status = status_when(
-        ns, "big", lambda s: s["pods"][0]["usedMib"] >= 1024 and s["waiting"][0]["message"] == reason, "both pods"
+        ns,
+        "big",
+        lambda s: s["pods"][0]["usedMib"] >= 1024 and s["waiting"][0]["reason"] == "Unschedulable",
+        "both pods",
     )
+    cause = status["waiting"][0]["message"]
+    assert cause.startswith("no GPU has room for 8 GiB") and "preemption" not in cause and "claims" not in cause
     [entry] = status["pods"]
     expected = {"name": "runner", "node": "node-1", "limitGib": 8, "computeLimitPercent": 27, "mps": "Attached"}
     assert expected.items() <= entry.items() and entry["peakMib"] >= entry["usedMib"]

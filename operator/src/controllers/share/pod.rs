@@ -43,7 +43,7 @@ fn unscheduled_state(status: &PodStatus) -> WaitingState {
     match status.conditions.iter().flatten().find(|condition| condition.type_ == "PodScheduled") {
         Some(refusal) => WaitingState::new(
             refusal.reason.as_deref().unwrap_or(WaitingReason::Pending.into()),
-            refusal.message.as_deref().unwrap_or_default(),
+            pod::scheduling_cause(refusal.message.as_deref().unwrap_or_default()),
         ),
         None => WaitingState::new(WaitingReason::Pending.into(), "no scheduler has looked at the pod yet"),
     }
