@@ -26,4 +26,9 @@ impl GpuSettings {
     pub fn is_closed(&self) -> bool {
         self.cordoned || self.drain
     }
+
+    /// Whether the GPU takes a new pod of this namespace.
+    pub fn admits(&self, namespace: &str) -> bool {
+        !self.is_closed() && self.reserved_for.as_ref().is_none_or(|reserved| reserved == namespace)
+    }
 }

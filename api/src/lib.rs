@@ -8,6 +8,7 @@
 //! - [`node`]: the `GpuNode` that each device plugin writes. [`gpu_settings`]: what an administrator sets in it.
 //! - [`key`], [`quantity`] and [`gpu_model`]: objects' names, Kubernetes' amounts, and how models are matched.
 //! - [`pod`]: what a pod requests. [`record`] and [`plan`]: what admission and placement write into its annotations.
+//! - [`isolation`]: which pods may share a GPU. [`whole_gpus`]: which GPUs one container gets together.
 //! - [`compute_limit`]: which compute limits are safe on which GPU. [`driver`]: which drivers can share one.
 //! - [`names`], [`condition`] and [`reason`]: labels, variables and paths, and the parts of conditions and events.
 //! - [`gpu`] and [`memory`]: the states of a GPU, and the amounts of memory that follow from a share's size.
@@ -25,6 +26,8 @@ pub mod gpu;
 pub mod gpu_model;
 #[cfg(feature = "kubernetes")]
 pub mod gpu_settings;
+#[cfg(feature = "kubernetes")]
+pub mod isolation;
 #[cfg(feature = "kubernetes")]
 pub mod key;
 pub mod memory;
@@ -47,6 +50,7 @@ pub mod share;
 pub mod share_status;
 pub mod sidecar;
 pub mod size;
+pub mod whole_gpus;
 
 #[cfg(feature = "kubernetes")]
 pub use node::GpuNode;

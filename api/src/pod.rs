@@ -2,8 +2,13 @@
 
 use k8s_openapi::api::core::v1::{Container, EnvVar, Pod};
 
-use crate::names::{COMPUTE_LIMIT_ANNOTATION, PLANNED_GPU_ANNOTATION};
+use crate::{
+    GpuShareSpec, gpu_model,
+    names::{COMPUTE_LIMIT_ANNOTATION, GPU_MODELS_ANNOTATION, PLANNED_GPU_ANNOTATION},
+};
 
+/// As in a share's `gpuModels`.
+pub const MAX_MODELS: usize = 16;
 const MAX_MESSAGE_CHARS: usize = 600;
 
 /// Why a pod is not running, in the words of its scheduler or its kubelet.
@@ -46,6 +51,38 @@ pub fn amount(container: &Container, resource: &str) -> u32 {
 /// The containers that ask for an extended resource, each with its amount.
 pub fn requests<'a>(pod: &'a Pod, resource: &'a str) -> impl Iterator<Item = (&'a Container, u32)> {
     containers(pod).map(|container| (container, amount(container, resource))).filter(|(_, amount)| *amount > 0)
+}
+
+/// Whether the container is an init container that exits before the next one starts, and not a sidecar.
+pub fn is_plain_init(pod: &Pod, container: &Container) -> bool {
+    let mut inits = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+    container.restart_policy.as_deref() != Some("Always") && inits.any(|init| init.name == container.name)
+}
+
+/// The most that the pod holds at once of what each container takes `amount` of. The kubelet reuses a plain init
+/// container's devices for the containers after it.
+pub fn peak(pod: &Pod, amount: impl Fn(&Container) -> u32) -> u32 {
+    let inits = pod.spec.as_ref().and_then(|spec| spec.init_containers.as_ref()).map_or(0, Vec::len);
+    let (mut held, mut most) = (0u32, 0);
+    for (index, container) in containers(pod).enumerate() {
+        let now = held.saturating_add(amount(container));
+        most = most.max(now);
+        if index >= inits || container.restart_policy.as_deref() == Some("Always") {
+            held = now;
+        }
+    }
+    most
+}
+
+/// The GPU models that the pod accepts, normalized by [`gpu_model`]: its share's, or else those in its annotation. Empty
+/// stands for any.
+pub fn gpu_models(pod: &Pod, share: Option<&GpuShareSpec>) -> Vec<String> {
+    if let Some(share) = share.filter(|share| !share.gpu_models.is_empty()) {
+        return share.gpu_models.iter().map(|model| gpu_model::normalize(model)).collect();
+    }
+    let text = pod.metadata.annotations.as_ref().and_then(|annotations| annotations.get(GPU_MODELS_ANNOTATION));
+    let models = text.into_iter().flat_map(|text| text.split(',')).map(gpu_model::normalize);
+    models.filter(|model| !model.trim().is_empty()).take(MAX_MODELS).collect()
 }
 
 /// The UUIDs of the GPUs that placement chose for the pod. [`crate::plan::Plan`] also tells which is shared.

@@ -99,10 +99,12 @@ pub enum EventReason {
     /// The hardware or its set-up is at fault.
     GpuFailed,
     GpuRecovered,
-    /// The pod was evicted because its GPU stayed failed.
+    /// The pod was evicted because its GPU stayed failed or is being drained.
     GpuEvicted,
-    /// The pod's GPU stays failed, and the pod is not evicted.
+    /// The pod's GPU stays failed or is being drained, and the pod is not evicted.
     GpuEvictionSkipped,
+    /// The pod may not start on its GPU, which is cordoned or kept for others.
+    GpuUnavailable,
     /// A process was killed for taking its container past its share.
     GpuMemoryExceeded,
     /// A neighbour over its share, or a process outside every pod, has taken memory that belongs to the pod's share.

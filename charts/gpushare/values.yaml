@@ -133,8 +133,8 @@ scheduler:
   enabled: true
   # With more than one, a leader is elected and the others stand by.
   replicas: 1
-  # The most GPUs that one namespace's shares may occupy with isolation. null: no limit. The namespace
-  # label gpushare.dev/max-isolated-gpus overrides it.
+  # The most GPUs that one namespace's shares may occupy with isolation. null: no limit. The label
+  # gpushare.dev/max-isolated-gpus on the namespace or its ResourceQuota overrides it.
   maxIsolatedGpus: null
   image:
     repository: registry.k8s.io/kube-scheduler

@@ -34,8 +34,10 @@ const FIRST_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 pub async fn serve(plugin: Arc<Plugin>, spawn_safe: PathBuf) -> anyhow::Result<()> {
     let (driver, nvml) = wait_for_driver(&plugin).await;
     let mut changes = plugin.state.subscribe();
-    // A GPU is not touched before it is known who holds it, and whether another plugin hands it out.
-    changes.wait_for(|state| state.node_checked && state.allocations.is_some()).await?;
+    // A GPU is not touched before it is known who holds it, who may, and whether another plugin hands it out.
+    changes
+        .wait_for(|state| state.node_checked && state.allocations.is_some() && state.gpu_node_spec.is_some())
+        .await?;
 
     let mut tasks = Tasks::new();
     let mut unread: BTreeSet<u32> = (0..nvml.gpu_count()?).collect();

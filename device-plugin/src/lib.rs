@@ -11,7 +11,8 @@
 //!
 //! These read from it:
 //!
-//! - `kubelet` serves the device plugin API. Its answers come from [`allocation`].
+//! - `kubelet` serves the device plugin API. Its answers come from [`allocation`], and `access` says which pods may
+//!   use a GPU.
 //! - `report` writes the GpuNode, events and metrics.
 //! - `sidecar_socket` tells each pod's sidecar about its GPU.
 //!
@@ -22,6 +23,7 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 pub mod allocation;
 mod cgroup;
 mod checkpoint;

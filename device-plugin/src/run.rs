@@ -16,12 +16,12 @@ use tracing::{info, warn};
 use crate::{
     config::Config,
     gpus,
-    report::{compute_limits, metrics, writer},
+    report::{blocked, compute_limits, metrics, writer},
     sidecar_socket,
     state::{Plugin, State},
     state_files::StateFiles,
     tasks::{Tasks, endless, first_failure},
-    watch::{node, pods},
+    watch::{gpu_node, node, pods},
 };
 
 /// How long the scheduler may still bind pods after the GpuNode has stopped being ready.
@@ -50,10 +50,12 @@ async fn serve(config: Config, files: StateFiles) -> anyhow::Result<()> {
     let mut tasks = Tasks::new();
     tasks.spawn(endless("the pod watch", pods::watch(plugin.clone(), pod_writer)));
     tasks.spawn(endless("the node watch", node::watch(plugin.clone())));
+    tasks.spawn(endless("the GpuNode watch", gpu_node::watch(plugin.clone())));
     tasks.spawn(pods::refresh_allocations(plugin.clone()));
     tasks.spawn(writer::keep_written(plugin.clone(), store_status));
     tasks.spawn(metrics::serve(plugin.clone(), stored.clone()));
     tasks.spawn(compute_limits::warn(plugin.clone(), stored.clone()));
+    tasks.spawn(blocked::warn(plugin.clone(), stored.clone()));
     tasks.spawn(sidecar_socket::serve(plugin.clone(), stored.clone()));
     tasks.spawn(gpus::serve(plugin.clone(), files.spawn_safe.clone()));
     tasks.spawn(files.keep());

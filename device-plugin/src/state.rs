@@ -1,20 +1,23 @@
 //! The state that all tasks of the plugin share. A task that changes it wakes those that have subscribed to it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use gpushare_api::{
-    node::{Health, Mode},
+    gpu_settings::GpuSettings,
+    isolation::Neighbour,
+    node::{GpuNodeSpec, Health, Mode},
     pod,
+    share::Isolation,
 };
 use gpushare_node::{
     allocation::{Allocation, AllocationId},
     monitor::{GpuStatus, StartGate},
 };
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{Client, runtime::reflector::Store};
 use tokio::sync::{Mutex, Notify, watch};
 
-use crate::{config::Config, injection};
+use crate::{access::Standing, config::Config, injection};
 
 pub struct Plugin {
     pub config: Config,
@@ -66,6 +69,8 @@ pub struct State {
     pub has_served: bool,
     /// The GpuNode's UID, once it exists.
     pub gpu_node_uid: Option<String>,
+    /// `None` until it has been read, or the API server has failed to answer.
+    pub gpu_node_spec: Option<GpuNodeSpec>,
     pub fixed_mode: Option<Mode>,
     /// The evidence, if any, that another device plugin hands out these GPUs.
     pub other_plugin: Option<String>,
@@ -82,6 +87,8 @@ pub struct State {
     pub removed_gpus: Vec<String>,
     /// `None` until the kubelet has been asked.
     pub allocations: Option<Vec<ContainerAllocation>>,
+    /// The UIDs of the pods that this plugin has let start a GPU container. Their status shows that only later.
+    pub started_pods: BTreeSet<String>,
     /// The latest events of each pod, by UID, for its sidecar's log.
     pub pod_events: BTreeMap<String, VecDeque<String>>,
 }
@@ -94,6 +101,10 @@ impl State {
     /// The one way in which GPUs are handed out, if the driver or the node's label allows no other.
     pub fn only_mode(&self) -> Option<Mode> {
         if self.gpus.values().any(|gpu| gpu.info.whole_only) { Some(Mode::Whole) } else { self.fixed_mode }
+    }
+
+    pub fn gpu_settings(&self, index: u32) -> GpuSettings {
+        self.gpu_node_spec.as_ref().map(|spec| spec.gpu(index)).unwrap_or_default()
     }
 
     pub fn allocations(&self) -> &[ContainerAllocation] {
@@ -140,9 +151,15 @@ pub struct ContainerAllocation {
     pub former_resource: Option<String>,
     /// The number of its pipe directory.
     pub pipe_dir: u32,
+    /// It has the same devices as another container of its pod, before or after it, and it is that one's turn now.
+    pub standby: bool,
     /// Its pod has not been read from the API server, so the fields below have their defaults.
     pub settings_unknown: bool,
     pub share: Option<String>,
+    pub isolation: Isolation,
+    pub standing: Standing,
+    /// When its pod was created.
+    pub created: Option<Timestamp>,
     pub compute_limit: LimitSource,
     /// The share's `memoryPerProcess`.
     pub memory_per_process: Option<String>,
@@ -164,10 +181,22 @@ impl ContainerAllocation {
             container_id: self.container_id.clone(),
             memory_gib: self.gib,
             pipe_dir: self.pipe_dir,
+            standby: self.standby,
             template: self.template.clone().unwrap_or_else(|| self.pod_uid.clone()),
             quarantined: self.quarantined,
             restarts: self.restarts,
         }
+    }
+
+    pub fn as_neighbour(&self) -> Neighbour<'_> {
+        Neighbour { namespace: &self.namespace, share: self.share.as_deref(), isolation: self.isolation }
+    }
+
+    /// Whether both are share containers of one pod that have the same devices.
+    pub fn has_same_share(&self, other: &Self) -> bool {
+        self.gib.is_some()
+            && (&self.pod_uid, &self.gpu, self.pipe_dir, self.gib)
+                == (&other.pod_uid, &other.gpu, other.pipe_dir, other.gib)
     }
 
     pub fn mode(&self) -> Mode {

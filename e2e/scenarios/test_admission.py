@@ -68,8 +68,11 @@ def test_each_refusal_names_its_cause_and_cure(ns):
         ({"share": "absent"}, 'no GpuShare "absent"', "create it"),
         ({"share": "../s"}, 'no GpuShare "../s"', "correct the pod's label"),
         ({"share": "for-model"}, 'container "model", but the pod has only ["main"]', "spec.containers"),
-        ({"share": "for-model", "initContainers": [container(name="model")]}, 'init container "model"', "Always"),
-        ({"initContainers": [container(name="warm", **asking({MEMORY: 1}))]}, 'init container "warm"', "Always"),
+        (
+            {"main": asking({MEMORY: 2}), "initContainers": [container(name="warm", **asking({MEMORY: 1}))]},
+            'init container "warm"',
+            "give both the larger amount",
+        ),
         ({"share": "s", "main": asking({"gpushare.dev/gpu": 1})}, "both a GPU share and", "remove gpushare.dev/gpu"),
         ({"share": "s", "main": asking({"nvidia.com/gpu": 1})}, "both a GPU share and", "remove nvidia.com/gpu"),
         ({"share": "s", "main": asking({MEMORY: 3})}, "gives it 2", "remove that resource"),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import condition, run, wait_for
+from harness import ApiError, condition, container, kubectl, run, wait_for
 from harness.compatibility import (
     EVERY_FIELD,
     RECORDED,
@@ -26,7 +26,7 @@ from harness.compatibility import (
 )
 from harness.tenants import assert_unharmed, host_pid, pids, server, serving, wait_node_reason, wait_serving_again
 
-pytestmark = pytest.mark.cluster("3x16", install=False, exclusive=True)
+pytestmark = pytest.mark.cluster("4x16", install=False, exclusive=True)
 
 OLD_IMAGE = "gpushare:0.1.0"
 TENANT_FIELDS = ("container", "share", "limitGib", "computeLimitPercent")
@@ -106,7 +106,35 @@ def kill_and_wait_for_restart(pod):
     assert again["free_mib"] < 2048
 
 
-def test_pods_and_stored_objects_survive_an_upgrade_from_0_1_and_a_rollback(old_release, ns, node, release):
+def start_with_newer_fields(team, node):
+    team.share("isolated", memory="1Gi", isolation="PerNamespace", pythonSpawn="Strict")
+    team.share("built", memory="1Gi", containers=["build", "main"])
+    pods = [
+        server(team, "isolated", "isolated", SLOW).wait_ready(),
+        server(team, "built", "built", SLOW, initContainers=[container("Gpu()", name="build")]).wait_ready(),
+    ]
+    for index in (0, 1):
+        kubectl("gpushare", "cordon", f"{node.name}/{index}")
+    kubectl("gpushare", "reserve", f"{node.name}/2", "--for", team.name)
+    wait_for(lambda: "0=cordoned,1=cordoned,2=" in node.gpu_node()["status"]["summary"]["kept"], "the settings")
+    return pods
+
+
+def assert_newer_fields_after_rollback(team, node, pods):
+    """As docs/operations.md has it."""
+    assert node.gpu_node()["spec"] == {}
+    assert team.get("GpuShare", "isolated")["spec"]["isolation"] == "PerNamespace"
+    for share, options in [("isolated", {}), ("built", {"initContainers": [container(name="build")]})]:
+        with pytest.raises(ApiError, match="denied the request"):
+            team.pod("new", share=share, dry_run=True, **options)
+    team.share("isolated", memory="1Gi", isolation="PerShare", pythonSpawn="Auto")
+    wait_for(lambda: team.pod("new", share="isolated", dry_run=True), "the corrected share to take pods")
+    assert_unharmed(*pods)
+
+
+def test_pods_and_stored_objects_survive_an_upgrade_from_0_1_and_a_rollback(
+    old_release, ns, new_namespace, node, release
+):
     new_chart, old_chart, old_cli = release.chart, old_release / "chart", str(old_release / "kubectl-gpushare")
     assert release.image != OLD_IMAGE, "give the chart a new appVersion"
 
@@ -151,6 +179,10 @@ def test_pods_and_stored_objects_survive_an_upgrade_from_0_1_and_a_rollback(old_
     old_cli_names = {name for name in recorded_names() if name.startswith(("top ", "doctor "))}
     assert old_cli_names - set(cli_names(ns, old_cli)) == set()
 
+    # Fields and values that 0.1 does not know.
+    team = new_namespace()
+    newer = start_with_newer_fields(team, node)
+
     # After the rollback, the old plugin serves the pods of both releases.
     with ThreadPoolExecutor() as background:
         rollback = background.submit(release.helm, "rollback")
@@ -162,8 +194,9 @@ def test_pods_and_stored_objects_survive_an_upgrade_from_0_1_and_a_rollback(old_
     assert set(images(release).values()) == {OLD_IMAGE}
     wait_node_reason(node, "Serving")
     wait_node_reason(node, "UpToDate", "KeeperUpToDate")
-    assert_unharmed(*bystanders, new_victim)
+    assert_unharmed(*bystanders, new_victim, *newer)
     assert_whole(before, ns, node, bystanders)
+    assert_newer_fields_after_rollback(team, node, newer)
 
     kill_and_wait_for_restart(new_victim)
     assert server(ns, "after", "plain", SLOW).report()["mps"] is True

@@ -22,8 +22,11 @@ pub struct Allocation {
     pub container_id: Option<String>,
     /// The size of its share, or `None` if it has the whole GPU.
     pub memory_gib: Option<u32>,
-    /// The number of its pipe directory, which no other allocation on the GPU has.
+    /// The number of its pipe directory, which no other workload on the GPU has.
     pub pipe_dir: u32,
+    /// It has the same share as another container of its workload, at another time, and it is that one's turn now. So it
+    /// has its limit if it runs, but nothing is kept free for it.
+    pub standby: bool,
     /// The same for a workload and its replacements, until their definition changes.
     pub template: String,
     /// A workload from its template is known to have faulted a GPU, perhaps on another machine.

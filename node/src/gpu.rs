@@ -16,6 +16,8 @@ pub struct GpuInfo {
     pub reserved_mib: u64,
     /// The NUMA node that is nearest to it, if one is.
     pub numa_node: Option<u32>,
+    /// The indexes of the machine's other GPUs that it reaches over NVLink.
+    pub nvlink_peers: Vec<u32>,
     /// Its driver is too old for shares, so MPS is not used on it.
     pub whole_only: bool,
     /// Why gpushare cannot use it.

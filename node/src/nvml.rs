@@ -7,6 +7,7 @@ use gpushare_api::{compute_limit::Chip, driver::Support};
 use nvml_wrapper::{
     Device,
     bitmasks::event::EventTypes,
+    enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus},
     enums::{device::UsedGpuMemory, event::XidError},
     error::NvmlError,
 };
@@ -102,6 +103,7 @@ fn gpu_info(nvml: &nvml_wrapper::Nvml, index: u32) -> Result<GpuInfo, NvmlError>
         memory_mib: memory.total / MIB,
         reserved_mib: memory.reserved / MIB,
         numa_node: numa_node(&device)?,
+        nvlink_peers: nvlink_peers(nvml, &device, index)?,
         whole_only: Support::of(&nvml.sys_driver_version()?) == Support::TooOld,
         unsupported,
     })
@@ -110,6 +112,14 @@ fn gpu_info(nvml: &nvml_wrapper::Nvml, index: u32) -> Result<GpuInfo, NvmlError>
 fn numa_node(device: &Device) -> Result<Option<u32>, NvmlError> {
     let nodes = if_supported(device.memory_affinity(1, AFFINITY_SCOPE_NODE))?.and_then(|masks| masks.first().copied());
     Ok(nodes.filter(|mask| mask.is_power_of_two()).map(|mask| mask.trailing_zeros()))
+}
+
+/// Covers bridges and NVSwitch alike. A neighbour that is lost is no peer.
+fn nvlink_peers(nvml: &nvml_wrapper::Nvml, device: &Device, index: u32) -> Result<Vec<u32>, NvmlError> {
+    let status = |other| device.p2p_status(&nvml.device_by_index(other)?, P2pCapabilitiesIndex::NvLink);
+    Ok((0..nvml.device_count()?)
+        .filter(|other| *other != index && matches!(status(*other), Ok(P2pStatus::Ok)))
+        .collect())
 }
 
 /// NVML has no count of a whole GPU's SMs, but has one of its CUDA cores.

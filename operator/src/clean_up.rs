@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use gpushare_api::{
     GpuNode,
-    names::{COMPONENT_LABEL, KEEPER_LABEL},
+    names::{COMPONENT_LABEL, KEEPER_LABEL, MODEL_LABEL_PREFIX},
 };
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -17,10 +17,11 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ListParams},
 };
+use serde_json::Value;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::{OPERATOR, controllers::node::set_keeper_label, uninstall_check, write};
+use crate::{OPERATOR, controllers::node::patch_labels, uninstall_check, write};
 
 /// How long to wait for our pods. One on a node that is down is never removed.
 const POD_EXIT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,9 +47,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
 
     let (all, now) = (ListParams::default(), DeleteParams::default());
-    let labelled = Api::<Node>::all(client.clone()).list_metadata(&all.clone().labels(KEEPER_LABEL)).await;
-    for node in labelled.context("list the nodes")? {
-        set_keeper_label(&client, &node.name_any(), None).await.context("take the keeper's label off a node")?;
+    for node in Api::<Node>::all(client.clone()).list_metadata(&all).await.context("list the nodes")? {
+        let ours = node.labels().keys().filter(|label| *label == KEEPER_LABEL || label.starts_with(MODEL_LABEL_PREFIX));
+        let removals: serde_json::Map<_, _> = ours.map(|label| (label.clone(), Value::Null)).collect();
+        if !removals.is_empty() {
+            patch_labels(&client, &node.name_any(), removals.into()).await.context("take our labels off a node")?;
+        }
     }
     let gpu_nodes = Api::<GpuNode>::all(client.clone());
     write::unless_gone(gpu_nodes.delete_collection(&now, &all)).await.context("delete the GpuNodes")?;

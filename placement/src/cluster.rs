@@ -1,6 +1,6 @@
 //! What is allocated on every GPU of the cluster.
 //!
-//! It takes pods, Nodes, GpuNodes and Namespaces, one change at a time, and the reservations of the binds that are
+//! It takes pods, Nodes, GpuNodes, Namespaces and ResourceQuotas, one change at a time, and the reservations of the binds that are
 //! under way. It answers whether, and on which GPUs, a pod fits on a node.
 
 use std::{
@@ -15,12 +15,12 @@ use gpushare_api::{
     names::{MAX_ISOLATED_GPUS_LABEL, WHOLE_RESOURCE},
     plan::Plan,
 };
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ResourceQuota};
 use kube::ResourceExt;
 
 use crate::{
     fit_error::FitError,
-    gpu_capacity::FitInput,
+    gpu_capacity::{Demand, FitInput},
     node_capacity::{Fit, NodeCapacity},
     node_info::{GpuInventory, NodeAllocatable, NodeInfo},
     pod_info::{PodInfo, Stage},
@@ -49,7 +49,8 @@ pub struct ClusterState {
     settings: PlacementSettings,
     pods: HashMap<Key, Arc<PodInfo>>,
     node_infos: HashMap<String, NodeInfo>,
-    isolation_limits: HashMap<String, u32>,
+    /// By namespace, and then by the name of the ResourceQuota that has the label. The Namespace's own has no name.
+    isolation_limits: HashMap<String, BTreeMap<Option<String>, u32>>,
     counts: ClusterCounts,
     revision: u64,
     /// The name of each node, by the [`NodeInfo::revision`] at which it last changed.
@@ -72,7 +73,8 @@ impl ClusterCounts {
             let pods = || {
                 gpu.assignments.iter().filter(|assignment| assignment.gib.is_some()).map(|assignment| &assignment.pod)
             };
-            if let Some(owner) = pods().find(|pod| pod.request.isolated) {
+            // Isolation takes nothing from others on a GPU that is reserved for its namespace.
+            if let Some(owner) = gpu.isolated_by.as_ref().filter(|owner| !gpu.is_reserved_for(&owner.request)) {
                 let count = self.isolated.entry(owner.request.namespace.clone()).or_default();
                 *count = count.saturating_add_signed(step);
                 if *count == 0 {
@@ -117,12 +119,29 @@ impl ClusterState {
         }
     }
 
-    /// A limit that is not a whole number counts as 0, since whoever set the label meant to limit isolation.
     pub fn set_namespace(&mut self, name: &str, namespace: Option<&Namespace>) {
-        match namespace.and_then(|namespace| namespace.labels().get(MAX_ISOLATED_GPUS_LABEL)) {
-            Some(limit) => self.isolation_limits.insert(name.into(), limit.parse().unwrap_or(0)),
-            None => self.isolation_limits.remove(name),
+        self.set_isolation_limit(name, None, namespace.map(ResourceExt::labels));
+    }
+
+    pub fn set_quota(&mut self, key: &Key, quota: Option<&ResourceQuota>) {
+        self.set_isolation_limit(&key.namespace, Some(key.name.clone()), quota.map(ResourceExt::labels));
+    }
+
+    /// A limit that is not a whole number counts as 0, since whoever set the label meant to limit isolation.
+    fn set_isolation_limit(
+        &mut self,
+        namespace: &str,
+        quota: Option<String>,
+        labels: Option<&BTreeMap<String, String>>,
+    ) {
+        let limits = self.isolation_limits.entry(namespace.into()).or_default();
+        match labels.and_then(|labels| labels.get(MAX_ISOLATED_GPUS_LABEL)) {
+            Some(limit) => limits.insert(quota, limit.parse().unwrap_or(0)),
+            None => limits.remove(&quota),
         };
+        if limits.is_empty() {
+            self.isolation_limits.remove(namespace);
+        }
         self.revision += 1;
     }
 
@@ -211,7 +230,8 @@ impl ClusterState {
     }
 
     pub fn fit_input<'a>(&'a self, request: &'a GpuRequest) -> FitInput<'a> {
-        let limit = self.isolation_limits.get(&request.namespace).copied().or(self.settings.max_isolated_gpus);
+        let labelled = self.isolation_limits.get(&request.namespace).and_then(|limits| limits.values().min());
+        let limit = labelled.copied().or(self.settings.max_isolated_gpus);
         let isolated = self.counts.isolated.get(&request.namespace).copied().unwrap_or(0);
         FitInput {
             request,
@@ -253,7 +273,7 @@ impl ClusterState {
         // A node whose label gpushare.dev/enabled was removed still counts as ours until its GpuNode is gone.
         let foreign = || renamed && node_info.is_none_or(|node_info| node_info.capacity.gpus.is_empty());
         if input.request.gib == 0 && input.request.sidecars == 0 && (input.request.whole == 0 || foreign()) {
-            return Ok(Fit { rank: (true, usize::MAX, 0, false, 0), ..Fit::default() });
+            return Ok(Fit { rank: (true, usize::MAX, 0, Demand::Empty, 0), ..Fit::default() });
         }
         let node_info = node_info.ok_or(FitError::NotEnabled)?;
         let capacity = self.capacity_for(node_info, key, input.request);

@@ -1,6 +1,7 @@
 //! Why a pod does not fit on a node, and the message that gives the cause and the fix.
 
-use gpushare_api::names::{ENABLED_LABEL, MAX_ISOLATED_GPUS_LABEL, MODE_LABEL};
+use gpushare_api::names::{ENABLED_LABEL, GPU_MODELS_ANNOTATION, MAX_ISOLATED_GPUS_LABEL, MODE_LABEL};
+use gpushare_api::share::Isolation;
 
 use crate::request::GpuRequest;
 
@@ -11,15 +12,20 @@ pub enum FitError {
     FixedMode,
     WrongModel,
     TooFewGpus,
+    MixedModels,
     TooSmall,
     ShareIsElsewhere,
     NotServing,
     Unhealthy,
+    /// The GPU is cordoned or reserved for others, and has no room either.
+    OffLimits,
     NoWholeGpu,
     NoRoom,
     ExternalMemory,
     NoContexts,
     ShareGpuFull,
+    ReservedForOthers,
+    Cordoned,
     IsolatedByOthers,
     NoGpuToItself,
     IsolationLimit,
@@ -34,6 +40,11 @@ impl FitError {
     /// an event.
     pub fn explain(self, request: &GpuRequest, largest: u32) -> String {
         let GpuRequest { gib, whole, namespace, .. } = request;
+        let models = || request.models.iter().map(|model| model.trim()).collect::<Vec<_>>().join(" or ");
+        let models_field = match request.share {
+            Some(_) => "the share's gpuModels".to_owned(),
+            None => format!("the pod's annotation {GPU_MODELS_ANNOTATION}"),
+        };
         let (cause, cure): (String, String) = match self {
             Self::NotEnabled => ("gpushare offers no GPU".into(), format!("label GPU nodes {ENABLED_LABEL}=true")),
             Self::FixedMode => (
@@ -41,20 +52,40 @@ impl FitError {
                 "change or remove that label; a node without it has a driver too old for shares".into(),
             ),
             Self::WrongModel => (
-                format!(
-                    "no GPU is of the model {}",
-                    request.models.iter().map(|m| m.trim()).collect::<Vec<_>>().join(" or ")
-                ),
-                "set the share's gpuModels to a model that kubectl get gpunodes shows, and recreate the pod".into(),
+                format!("no GPU is of the model {}", models()),
+                format!("set {models_field} to a model that kubectl get gpunodes shows, and recreate the pod"),
             ),
             Self::TooFewGpus => {
                 ("there are fewer GPUs than the pod needs".into(), "ask for fewer, or add a larger node".into())
             }
+            Self::MixedModels => (
+                "too few GPUs are of one model".into(),
+                "the GPUs of one container must be: ask for fewer, or add a node that has enough of one model".into(),
+            ),
+            Self::TooSmall if !request.models.is_empty() => (
+                format!("no GPU of the model {} is large enough for {gib} GiB", models()),
+                format!(
+                    "the largest can give {largest} GiB: allow a larger model in {models_field}, or lower the memory, \
+                     and recreate the pod"
+                ),
+            ),
             Self::TooSmall => (
                 format!("no GPU is large enough for {gib} GiB"),
                 format!(
                     "the largest can give {largest} GiB: lower the memory and recreate the pod, or add a larger GPU"
                 ),
+            ),
+            Self::OffLimits => (
+                "the suitable GPUs are cordoned or reserved for other namespaces".into(),
+                "kubectl gpushare top shows which: an administrator can uncordon or unreserve one, or add GPUs".into(),
+            ),
+            Self::Cordoned => (
+                "a GPU with room is cordoned".into(),
+                "wait for other GPUs to have room, or until an administrator runs kubectl gpushare uncordon".into(),
+            ),
+            Self::ReservedForOthers => (
+                "a GPU with room is reserved for another namespace".into(),
+                "wait for other GPUs to have room, or ask an administrator for kubectl gpushare unreserve".into(),
             ),
             Self::ShareIsElsewhere => {
                 ("the share's GPU is not".into(), "placement SameGpu keeps the pod with the share's others".into())
@@ -87,13 +118,20 @@ impl FitError {
                 "the GPUs with room are kept for other shares by their isolation".into(),
                 "wait for those pods to finish, or add GPUs".into(),
             ),
+            Self::NoGpuToItself if request.isolation == Isolation::PerNamespace => (
+                "no GPU with room is free of other namespaces' pods".into(),
+                "isolation PerNamespace needs that: wait for one to empty, add GPUs, or drop the isolation".into(),
+            ),
             Self::NoGpuToItself => (
                 "no GPU with room is free of other shares".into(),
                 "isolation PerShare needs that: wait for one to empty, add GPUs, or drop the isolation".into(),
             ),
             Self::IsolationLimit => (
                 format!("isolation would keep more GPUs than the namespace {namespace} may"),
-                format!("drop the isolation, or have its label {MAX_ISOLATED_GPUS_LABEL} set to a larger whole number"),
+                format!(
+                    "drop the isolation, or have the label {MAX_ISOLATED_GPUS_LABEL} of the namespace or its \
+                     ResourceQuota set to a larger whole number"
+                ),
             ),
             Self::UnlocatedPod => (
                 "a pod that gpushare did not place has yet to show which GPU it holds".into(),

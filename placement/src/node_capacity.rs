@@ -2,11 +2,15 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use gpushare_api::{node::Mode, plan::Plan};
+use gpushare_api::{
+    node::Mode,
+    plan::Plan,
+    whole_gpus::{self, FreeGpu},
+};
 
 use crate::{
     fit_error::FitError,
-    gpu_capacity::{Assignment, FitInput, GpuCapacity, Rank},
+    gpu_capacity::{Assignment, Demand, FitInput, GpuCapacity, Rank},
     pod_info::PodInfo,
     request::GpuRequest,
 };
@@ -97,23 +101,39 @@ impl NodeCapacity {
         if fit.shared.is_some() { Ok(fit) } else { Err(nearest) }
     }
 
-    /// Chooses the smallest empty GPUs. The node with the fewest empty GPUs ranks best.
+    /// Prefers the GPUs that are reserved for the pod's namespace, and then the smallest. The node with the fewest empty
+    /// GPUs ranks best.
     fn choose_whole(&self, request: &GpuRequest) -> Result<Fit, FitError> {
-        let count = request.whole as usize;
-        let suitable = || self.gpus.iter().filter(|gpu| request.accepts(&gpu.model));
-        let mut whole: Vec<_> = (0..self.gpus.len()).filter(|index| self.gpus[*index].takes_whole(request)).collect();
-        match suitable().count() {
-            0 => Err(FitError::WrongModel),
-            all if all < count + usize::from(request.gib > 0) => Err(FitError::TooFewGpus),
-            _ if suitable().filter(|gpu| gpu.healthy).count() < count => Err(FitError::Unhealthy),
-            _ if suitable().filter(|gpu| gpu.is_empty_for(request)).count() < count => Err(FitError::NoWholeGpu),
-            _ if whole.len() < count => Err(FitError::ExternalMemory),
-            _ => {
-                let rank = (false, 0, 0, false, whole.len() as i64);
-                whole.sort_by_key(|index| self.gpus[*index].shareable);
-                whole.truncate(count);
-                Ok(Fit { shared: None, whole, rank })
-            }
+        let mut empty: Vec<_> = (0..self.gpus.len()).filter(|index| self.gpus[*index].takes_whole(request)).collect();
+        empty.sort_by_key(|index| (self.gpus[*index].reserved_for.is_none(), self.gpus[*index].shareable));
+        let choice = choose_among(empty.iter().map(|index| &self.gpus[*index]), request)
+            .filter(|_| self.suitable(request).count() > request.whole as usize || request.gib == 0)
+            .ok_or_else(|| self.why_no_whole(request))?;
+        let whole: Vec<_> = choice.positions.iter().map(|position| empty[*position]).collect();
+        let is_reserved = whole.iter().all(|index| self.gpus[*index].reserved_for.is_some());
+        let demand = if is_reserved { Demand::KeptForThePod } else { Demand::InUse };
+        Ok(Fit { shared: None, whole, rank: (false, choice.unlinked_pairs, 0, demand, empty.len() as i64) })
+    }
+
+    fn suitable<'a>(&'a self, request: &'a GpuRequest) -> impl Iterator<Item = &'a GpuCapacity> {
+        self.gpus.iter().filter(|gpu| request.accepts(&gpu.model))
+    }
+
+    fn why_no_whole(&self, request: &GpuRequest) -> FitError {
+        let suffice = |is_counted: &dyn Fn(&GpuCapacity) -> bool| {
+            choose_among(self.suitable(request).filter(|gpu| is_counted(gpu)), request).is_some()
+        };
+        let is_empty = |gpu: &GpuCapacity| gpu.is_empty_for(request);
+        match self.suitable(request).count() {
+            0 => FitError::WrongModel,
+            all if all < request.whole as usize + usize::from(request.gib > 0) => FitError::TooFewGpus,
+            _ if !suffice(&|_| true) => FitError::MixedModels,
+            _ if !suffice(&|gpu| gpu.healthy) => FitError::Unhealthy,
+            _ if suffice(&|gpu| is_empty(gpu) && gpu.admits(request).is_ok()) => FitError::ExternalMemory,
+            _ if suffice(&|gpu| is_empty(gpu) && !gpu.cordoned) => FitError::ReservedForOthers,
+            _ if suffice(&is_empty) => FitError::Cordoned,
+            _ if !suffice(&|gpu| gpu.admits(request).is_ok()) => FitError::OffLimits,
+            _ => FitError::NoWholeGpu,
         }
     }
 
@@ -123,11 +143,12 @@ impl NodeCapacity {
             self.gpus[index].add(Assignment {
                 pod: pod.clone(),
                 gib: Some(request.gib),
-                contexts: request.sizes.len() as u32,
+                contexts: request.contexts,
+                blocked: false,
             });
         }
         for index in &fit.whole {
-            self.gpus[*index].add(Assignment { pod: pod.clone(), gib: None, contexts: 0 });
+            self.gpus[*index].add(Assignment { pod: pod.clone(), gib: None, contexts: 0, blocked: false });
         }
         self.left.add(-1, request);
     }
@@ -155,4 +176,10 @@ impl NodeCapacity {
     pub fn largest(&self, request: &GpuRequest) -> u32 {
         self.gpus.iter().filter(|gpu| request.accepts(&gpu.model)).map(|gpu| gpu.shareable).max().unwrap_or(0)
     }
+}
+
+fn choose_among<'a>(gpus: impl Iterator<Item = &'a GpuCapacity>, request: &GpuRequest) -> Option<whole_gpus::Choice> {
+    let free: Vec<_> =
+        gpus.map(|gpu| FreeGpu { index: gpu.index, model: &gpu.model, nvlink_peers: &gpu.nvlink_peers }).collect();
+    (free.len() >= request.whole as usize).then(|| whole_gpus::choose(&free, &request.whole_sets))?
 }

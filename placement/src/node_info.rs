@@ -52,6 +52,10 @@ pub struct GpuInventory {
 #[derive(Clone, Debug, PartialEq)]
 struct ReportedGpu {
     uuid: Arc<str>,
+    index: u32,
+    cordoned: bool,
+    reserved_for: Option<Arc<str>>,
+    nvlink_peers: Arc<[u32]>,
     model: Arc<str>,
     chip: Chip,
     shareable: u32,
@@ -70,6 +74,7 @@ struct ReportedAllocation {
     gib: Option<u32>,
     processes: u32,
     under_former_resource: bool,
+    blocked: bool,
 }
 
 impl GpuInventory {
@@ -82,9 +87,15 @@ impl GpuInventory {
                 gib: t.limit_gib,
                 processes: t.processes,
                 under_former_resource: t.former_resource.is_some(),
+                blocked: t.blocked.is_some(),
             });
+            let settings = node.spec.gpu(gpu.index);
             ReportedGpu {
                 uuid: gpu.uuid.as_str().into(),
+                index: gpu.index,
+                cordoned: settings.is_closed(),
+                reserved_for: settings.reserved_for.map(Arc::from),
+                nvlink_peers: gpu.nvlink_peers.as_slice().into(),
                 model: models.entry(&gpu.model).or_insert_with(|| gpu_model::normalize(&gpu.model).into()).clone(),
                 chip: gpu.chip(),
                 shareable: gpu.shareable_gib,
@@ -180,6 +191,10 @@ impl NodeInfo {
 fn empty_gpu(gpu: &ReportedGpu) -> GpuCapacity {
     GpuCapacity {
         uuid: gpu.uuid.clone(),
+        index: gpu.index,
+        cordoned: gpu.cordoned,
+        reserved_for: gpu.reserved_for.clone(),
+        nvlink_peers: gpu.nvlink_peers.clone(),
         model: gpu.model.clone(),
         shareable: gpu.shareable,
         healthy: gpu.healthy,
@@ -197,7 +212,7 @@ fn empty_gpu(gpu: &ReportedGpu) -> GpuCapacity {
 fn assign_pod(capacity: &mut NodeCapacity, pod: &Arc<PodInfo>, allocations: &[(usize, &ReportedAllocation)]) {
     let request = &pod.request;
     capacity.left.add(-1, request);
-    let (mut gib, mut containers, mut whole) = (request.gib, request.sizes.len() as u32, request.whole);
+    let (mut gib, mut containers, mut whole) = (request.gib, request.contexts, request.whole);
     let mut assignments: Vec<(usize, Option<u32>, u32)> = Vec::new();
     for (index, allocation) in allocations {
         assignments.push((*index, allocation.gib, allocation.processes.max(1)));
@@ -222,6 +237,7 @@ fn assign_pod(capacity: &mut NodeCapacity, pod: &Arc<PodInfo>, allocations: &[(u
     // If a planned GPU has vanished from the node, its pod takes nothing from the other GPUs.
     capacity.has_unlocated_pod |= (gib > 0 || whole > 0) && pod.plan.is_empty();
     for (index, gib, contexts) in assignments {
-        capacity.gpus[index].add(Assignment { pod: pod.clone(), gib, contexts });
+        let blocked = allocations.iter().any(|(on, allocation)| *on == index && allocation.blocked);
+        capacity.gpus[index].add(Assignment { pod: pod.clone(), gib, contexts, blocked });
     }
 }

@@ -1,7 +1,11 @@
 //! Chooses the pods to evict for one of higher priority. Only pods whose eviction makes room on the GPU that it will
 //! get are chosen, and disruption budgets are respected.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use gpushare_api::key::Key;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -75,7 +79,7 @@ pub fn victims(
     }
     let removed =
         |pod: &PodInfo| (pod.terminating && has_lower_priority(pod)) || scheduler_victims.contains(&pod.uid.as_str());
-    let mut search = Search {
+    let start = Search {
         capacity: cluster.capacity_for(node_info, key, request).without(removed),
         budgets,
         has_lower_priority: &has_lower_priority,
@@ -88,15 +92,14 @@ pub fn victims(
         victims: Vec::new(),
         taken: Vec::new(),
     };
-    for _ in 0..request.whole {
-        search.free_one_gpu(|gpu| gpu.takes_whole(request))?;
-    }
-    if request.gib > 0 {
-        search.free_one_gpu(|gpu| gpu.takes_share(input).is_ok())?;
-    }
-    search.capacity.fit(input).is_ok().then_some(search.victims)
+    // The GPUs of one container must be of one model, so each model is tried by itself too.
+    let needs_one_model = request.whole_sets.iter().any(|count| *count > 1);
+    let gpus = node_info.capacity.gpus.iter().filter(|_| needs_one_model);
+    let models: BTreeSet<_> = gpus.map(|gpu| Some(&gpu.model)).chain([None]).collect();
+    models.into_iter().filter_map(|model| start.clone().make_room(input, model)).min_by_key(cost)
 }
 
+#[derive(Clone)]
 struct Search<'a> {
     capacity: NodeCapacity,
     budgets: &'a Budgets,
@@ -109,6 +112,18 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
+    /// `model` is that of the whole GPUs. `None`: any.
+    fn make_room(mut self, input: FitInput, model: Option<&Arc<str>>) -> Option<Victims> {
+        let request = input.request;
+        for _ in 0..request.whole {
+            self.free_one_gpu(|gpu| model.is_none_or(|model| gpu.model == *model) && gpu.takes_whole(request))?;
+        }
+        if request.gib > 0 {
+            self.free_one_gpu(|gpu| gpu.takes_share(input).is_ok())?;
+        }
+        self.capacity.fit(input).is_ok().then_some(self.victims)
+    }
+
     /// Chooses victims, at the least cost, so that `is_enough` is true of one more GPU.
     fn free_one_gpu(&mut self, is_enough: impl Fn(&GpuCapacity) -> bool) -> Option<()> {
         let gpus = self.capacity.gpus.iter().enumerate().filter(|(index, _)| !self.taken.contains(index));

@@ -7,6 +7,7 @@ use std::{
 
 use gpushare_api::{
     gpu_model,
+    isolation::Neighbour,
     names::{MEMORY_RESOURCE, SIDECAR_RESOURCE, WHOLE_RESOURCE},
     pod,
     record::Record,
@@ -24,15 +25,19 @@ pub struct GpuRequest {
     pub share_bit: u64,
     /// The GiB of each share container. They all go on one GPU.
     pub sizes: Vec<u32>,
-    /// The sum of `sizes`.
+    /// The sum of `sizes`, less what a container takes over from an init container.
     pub gib: u32,
+    /// The most share containers that run at once.
+    pub contexts: u32,
     /// The number of whole GPUs.
     pub whole: u32,
+    /// The parts of `whole` that must each be of one model, in the order in which the kubelet allocates them.
+    pub whole_sets: Vec<u32>,
     pub sidecars: u32,
     pub spread: bool,
     pub same_gpu: bool,
-    pub isolated: bool,
-    /// The share's `gpuModels`, normalized by [`gpu_model`].
+    pub isolation: Isolation,
+    /// The models that the pod accepts, normalized by [`gpu_model`].
     pub models: Vec<String>,
     pub priority: i32,
     pub preempts: bool,
@@ -51,21 +56,27 @@ impl GpuRequest {
             share_bit: 1 << (BuildHasherDefault::<DefaultHasher>::default().hash_one(&name) % 64),
             share: name,
             namespace,
-            gib: sizes.iter().fold(0, |sum, gib| sum.saturating_add(*gib)),
+            gib: peak(pod, MEMORY_RESOURCE),
             sizes,
+            contexts: pod::peak(pod, |container| pod::amount(container, MEMORY_RESOURCE).min(1)),
             whole: whole_resources(pod, whole_resource).fold(0, |sum, name| sum.saturating_add(peak(pod, name))),
+            whole_sets: whole_sets(pod, whole_resource),
             sidecars: peak(pod, SIDECAR_RESOURCE),
             spread: placement == Some(Placement::Spread),
             same_gpu: placement == Some(Placement::SameGpu),
-            isolated: settings.is_some_and(|settings| settings.isolation == Some(Isolation::PerShare)),
-            models: settings
-                .iter()
-                .flat_map(|settings| &settings.gpu_models)
-                .map(|model| gpu_model::normalize(model))
-                .collect(),
+            isolation: settings.and_then(|settings| settings.isolation).unwrap_or_default(),
+            models: pod::gpu_models(pod, settings),
             priority: spec.and_then(|spec| spec.priority).unwrap_or(0),
             preempts: spec.is_none_or(|spec| spec.preemption_policy.as_deref() != Some("Never")),
         }
+    }
+
+    pub fn is_isolated(&self) -> bool {
+        self.isolation != Isolation::None
+    }
+
+    pub fn as_neighbour(&self) -> Neighbour<'_> {
+        Neighbour { namespace: &self.namespace, share: self.share.as_deref(), isolation: self.isolation }
     }
 
     /// `model` is normalized by [`gpu_model`].
@@ -81,17 +92,17 @@ pub(crate) fn whole_resources<'a>(pod: &Pod, configured: &'a str) -> impl Iterat
     std::iter::once(configured).chain((bound && configured != WHOLE_RESOURCE).then_some(WHOLE_RESOURCE))
 }
 
-/// The most that the pod holds at once. The kubelet reuses a plain init container's devices for the containers after
-/// it.
 fn peak(pod: &Pod, resource: &str) -> u32 {
-    let inits = pod.spec.as_ref().and_then(|spec| spec.init_containers.as_ref()).map_or(0, Vec::len);
-    let (mut held, mut most) = (0u32, 0);
-    for (index, container) in pod::containers(pod).enumerate() {
-        let now = held.saturating_add(pod::amount(container, resource));
-        most = most.max(now);
-        if index >= inits || container.restart_policy.as_deref() == Some("Always") {
-            held = now;
-        }
+    pod::peak(pod, |container| pod::amount(container, resource))
+}
+
+/// The kubelet passes an init container's GPUs on to later containers in any order. So if one of them needs several, all
+/// must be of one model.
+fn whole_sets(pod: &Pod, resource: &str) -> Vec<u32> {
+    let counts: Vec<_> = pod::requests(pod, resource).map(|(_, count)| count).collect();
+    match peak(pod, resource) {
+        all if u64::from(all) == counts.iter().copied().map(u64::from).sum::<u64>() => counts,
+        all if counts.iter().all(|count| *count == 1) => vec![1; all as usize],
+        all => vec![all],
     }
-    most
 }

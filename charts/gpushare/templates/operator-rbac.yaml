@@ -19,19 +19,17 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpushares/status], verbs: [patch]}
-  # The node controller sets the label gpushare.dev/keeper and the condition KeeperUpToDate, closes a GpuNode whose plugin
-  # has gone, and deletes the GpuNode of a node that is no longer enabled.
+  # The node controller sets the keeper's and the models' labels and the condition KeeperUpToDate, closes a GpuNode whose
+  # plugin has gone, and deletes the GpuNode of a node that is no longer enabled.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes/status], verbs: [patch]}
-  - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [delete]}
+  - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [get, delete]}
   # It also deletes outdated keepers, and GPU pods that a kubelet rejected.
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
-  {{- if dig "enabled" true (.Values.eviction | default dict) }}
-  # It evicts the pods of a GPU that stays failed, and tells them.
+  # It evicts the pods of a GPU that is being drained or stays failed, and tells them.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

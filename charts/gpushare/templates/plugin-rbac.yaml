@@ -14,8 +14,8 @@ rules:
   # Its GpuNode. The policy below keeps it from any other.
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [get, create]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes/status], verbs: [patch]}
-  # It counts the GpuNodes, to write its usage less often in a large cluster.
-  - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [list]}
+  # It watches its own for cordons and reservations, and counts all, to write its usage less often in a large cluster.
+  - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [list, watch]}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -32,6 +32,8 @@ spec:
   validations:
     - expression: object.metadata.name in request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
       message: a device plugin may write only the GpuNode of its own node
+    - expression: request.operation != 'CREATE' || !object.?spec.?gpus.hasValue()
+      message: only an administrator may cordon or reserve a GPU
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -10,6 +10,8 @@ metadata:
 rules:
   # Placement watches GpuNodes, and gets one before each bind. All else that it reads, any scheduler may read.
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [get, list, watch]}
+  # A quota's label can limit isolation.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   # Preemption evicts, so that the API server enforces disruption budgets.
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- /* What kube-scheduler reads changes with each Kubernetes version, and these two roles change with it. */}}

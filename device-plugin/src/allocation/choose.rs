@@ -6,7 +6,12 @@
 
 use std::collections::BTreeMap;
 
-use gpushare_api::{names::MEMORY_RESOURCE, plan::Plan, pod};
+use gpushare_api::{
+    names::MEMORY_RESOURCE,
+    plan::Plan,
+    pod,
+    whole_gpus::{self, FreeGpu},
+};
 use k8s_openapi::api::core::v1::Pod;
 
 /// One GPU as the kubelet's request shows it.
@@ -17,6 +22,13 @@ pub struct Candidate {
     /// It is held whole and the request is for a share, or the reverse.
     pub in_other_mode: bool,
     pub healthy: bool,
+    /// A pod that asks for this amount and has no plan would be blocked on it.
+    pub off_limits: bool,
+    /// Such a pod does not accept its model.
+    pub wrong_model: bool,
+    pub index: u32,
+    pub model: String,
+    pub nvlink_peers: Vec<u32>,
 }
 
 /// The node's GPUs, by UUID.
@@ -27,7 +39,9 @@ pub type Candidates = BTreeMap<String, Candidate>;
 struct PlannedUse {
     /// In GiB, one for each share container.
     sizes: Vec<u32>,
-    whole: bool,
+    gib: u64,
+    /// Its position among the whole GPUs of a pod's plan.
+    whole: Option<usize>,
 }
 
 /// By the GPU's UUID.
@@ -36,9 +50,11 @@ fn plans<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeMap<String, PlannedUse
     for pod in pods.filter(|pod| pod::is_unallocated(pod)) {
         let Plan { shared, whole } = Plan::of(pod);
         if let Some(uuid) = shared {
-            plans.entry(uuid).or_default().sizes.extend(pod::requests(pod, MEMORY_RESOURCE).map(|(_, gib)| gib));
+            let plan = plans.entry(uuid).or_default();
+            plan.sizes.extend(pod::requests(pod, MEMORY_RESOURCE).map(|(_, gib)| gib));
+            plan.gib += u64::from(pod::peak(pod, |container| pod::amount(container, MEMORY_RESOURCE)));
         }
-        whole.into_iter().for_each(|uuid| plans.entry(uuid).or_default().whole = true);
+        whole.into_iter().enumerate().for_each(|(at, uuid)| plans.entry(uuid).or_default().whole = Some(at));
     }
     plans
 }
@@ -56,32 +72,44 @@ fn is_expected(pods: &[Pod], resource: &str, amount: u32) -> bool {
 }
 
 /// The GPU for a container that asks for `gib`, given the node's pods as the API server has them now: the one planned
-/// for that size. Without a plan it is the fullest that fits, preferably healthy and not needed by other plans.
+/// for that size. Without a plan it is the fullest that fits, preferably one that takes the pod, is healthy and is not
+/// needed by other plans.
 pub fn shared<'a>(gpus: &'a Candidates, pods: &[Pod], gib: u32) -> Option<&'a str> {
     let (plans, no_plan) = (plans(pods.iter()), PlannedUse::default());
     let is_expected = is_expected(pods, MEMORY_RESOURCE, gib);
     let ranked = fitting(gpus, gib).filter_map(|(uuid, gpu)| {
         let plan = plans.get(uuid).unwrap_or(&no_plan);
-        let planned: u64 = plan.sizes.iter().map(|size| u64::from(*size)).sum();
-        let spare = u64::from(gpu.available - gib).checked_sub(planned).filter(|_| !plan.whole);
-        let rank = (!plan.sizes.contains(&gib), !gpu.healthy, spare.is_none(), spare, gpu.available);
+        let spare = u64::from(gpu.available - gib).checked_sub(plan.gib).filter(|_| plan.whole.is_none());
+        let is_unplanned = !plan.sizes.contains(&gib);
+        let rank = (is_unplanned, gpu.off_limits, !gpu.healthy, spare.is_none(), gpu.wrong_model, spare, gpu.available);
         (is_expected || spare.is_some()).then_some((rank, uuid))
     });
     ranked.min().map(|(_, uuid)| uuid)
 }
 
 /// The GPUs for a container that asks for `count` of `resource`, the name of whole GPUs. Those planned come first,
-/// whatever their number: the plan is the pod's, and its containers take from it in turn.
+/// whatever their number: the plan is the pod's, and its containers take from it in turn. Without a plan they are of one
+/// model, if enough of those are as good in other respects.
 pub fn whole<'a>(gpus: &'a Candidates, pods: &[Pod], resource: &str, count: u32) -> Option<Vec<&'a str>> {
     let asks = |pod, resource| pod::requests(pod, resource).next().is_some();
     let plans = plans(pods.iter().filter(|pod| asks(pod, resource) || asks(pod, MEMORY_RESOURCE)));
     let is_expected = is_expected(pods, resource, count);
     let mut ranked: Vec<_> = fitting(gpus, 1).filter(|(uuid, _)| is_expected || !plans.contains_key(*uuid)).collect();
-    ranked.sort_by_key(|(uuid, gpu)| {
+    let rank = |(uuid, gpu): &(&str, &Candidate)| {
         let plan = plans.get(*uuid);
-        (!plan.is_some_and(|plan| plan.whole), !gpu.healthy, plan.is_some())
-    });
-    Some(ranked.get(..count as usize)?.iter().map(|(uuid, _)| *uuid).collect())
+        let position = plan.and_then(|plan| plan.whole);
+        (position.is_none(), position, gpu.off_limits, !gpu.healthy, plan.is_some(), gpu.wrong_model)
+    };
+    ranked.sort_by_key(rank);
+    let worst = rank(ranked.get((count as usize).checked_sub(1)?)?);
+    ranked.retain(|gpu| rank(gpu) <= worst);
+    let free: Vec<_> = ranked
+        .iter()
+        .map(|(_, gpu)| FreeGpu { index: gpu.index, model: &gpu.model, nvlink_peers: &gpu.nvlink_peers })
+        .collect();
+    let has_plan = rank(&ranked[0]).1.is_some();
+    let alike = whole_gpus::choose(&free, &[count]).filter(|_| !has_plan).map(|choice| choice.positions);
+    Some(alike.unwrap_or_else(|| (0..count as usize).collect()).into_iter().map(|at| ranked[at].0).collect())
 }
 
 #[cfg(test)]
@@ -93,7 +121,7 @@ mod tests {
 
     /// Healthy GPUs named a, b, c.
     fn gpus(available: [u32; 3]) -> Candidates {
-        let gpu = |available| Candidate { available, in_other_mode: false, healthy: true };
+        let gpu = |available| Candidate { available, healthy: true, ..Candidate::default() };
         ["a", "b", "c"].into_iter().map(String::from).zip(available.map(gpu)).collect()
     }
 
@@ -162,6 +190,24 @@ mod tests {
         assert_eq!(shared(&gpus, &[share(4, "a")], 4), Some("a"));
         gpus.remove("b");
         assert_eq!(shared(&gpus, &[], 4), Some("a"));
+    }
+
+    #[test]
+    fn a_gpu_that_is_off_limits_is_given_only_if_planned_or_the_last() {
+        let mut gpus = gpus([9, 15, 0]);
+        gpus.get_mut("a").unwrap().off_limits = true;
+        assert_eq!((shared(&gpus, &[], 4), shared(&gpus, &[share(4, "a")], 4)), (Some("b"), Some("a")));
+        assert_eq!(whole(&gpus, &[], WHOLE_RESOURCE, 1), Some(vec!["b"]));
+        assert_eq!(whole(&gpus, &[], WHOLE_RESOURCE, 2), Some(vec!["b", "a"]));
+    }
+
+    #[test]
+    fn whole_gpus_follow_the_plans_order_or_are_of_one_model() {
+        let mut gpus = gpus([1; 3]);
+        gpus.get_mut("a").unwrap().model = "H100".into();
+        assert_eq!(whole(&gpus, &[], WHOLE_RESOURCE, 2), Some(vec!["b", "c"]));
+        let pods = [pod(&[(WHOLE_RESOURCE, 2), (WHOLE_RESOURCE, 1)], "c,b,a")];
+        assert_eq!(whole(&gpus, &pods, WHOLE_RESOURCE, 2), Some(vec!["c", "b"]));
     }
 
     #[test]

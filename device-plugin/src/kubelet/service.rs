@@ -6,19 +6,21 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use gpushare_api::node::Health;
+use gpushare_api::node::Mode;
 use gpushare_node::{
     pipe_dirs::{GpuPipeDirs, PipeDirs},
     state_dir::SHARED_DAEMON,
 };
 use k8s_openapi::api::core::v1::Pod;
+use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 use tracing::{info, warn};
 
 use crate::{
+    access,
     allocation::{
-        choose::{self, Candidate, Candidates},
-        device_ids,
+        candidates::{self, DeviceRequest},
+        choose, device_ids,
         device_list::{self, Resource},
         response::{self, NodeSetup},
     },
@@ -32,6 +34,8 @@ pub const OPTIONS: DevicePluginOptions =
     DevicePluginOptions { pre_start_required: true, get_preferred_allocation_available: true };
 /// The kubelet waits 30 seconds for `PreStartContainer`, and then tries again.
 const PRE_START_TIMEOUT: Duration = Duration::from_secs(25);
+/// How long it waits before that to learn which pod it is for, on a GPU that not every pod may use.
+const HOLDER_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Service {
@@ -100,15 +104,16 @@ impl Service {
             .collect();
         if let Some(mode) = self.resource.mode() {
             let (pods, allocations) = self.pods_and_allocations(size).await;
-            let state = self.plugin.state.borrow();
-            let candidate = |(gpu, available): (&str, u32)| {
-                let in_other_mode =
-                    allocations.iter().any(|allocation| allocation.gpu == gpu && allocation.mode() != mode);
-                let healthy = state.gpu(gpu).is_some_and(|gpu| gpu.health == Health::Healthy);
-                (gpu.to_owned(), Candidate { available, in_other_mode, healthy })
+            let asked = DeviceRequest {
+                resource: self.name(),
+                mode,
+                amount: size,
+                available_ids: &request.available_device_i_ds,
             };
-            let candidates: Candidates =
-                device_ids::count_by_gpu(&request.available_device_i_ds).into_iter().map(candidate).collect();
+            let mut candidates = candidates::of(&asked, &self.plugin.state.borrow(), &pods, &allocations);
+            if let Some(reused) = ids.first().filter(|_| mode == Mode::Shared) {
+                candidates.retain(|uuid, _| uuid == device_ids::gpu_of(reused));
+            }
             let chosen = match self.resource {
                 Resource::Memory => choose::shared(&candidates, &pods, size).map(|gpu| vec![gpu]),
                 _ => choose::whole(&candidates, &pods, self.name(), size),
@@ -128,6 +133,20 @@ impl Service {
         Status::resource_exhausted(format!(
             "{lack}; a scheduler that sees only the node's sum chose it: let gpushare's scheduler place the pod"
         ))
+    }
+
+    /// Refuses the start of a pod that is blocked on one of these devices' GPUs, and otherwise notes that it has started.
+    async fn check_access(&self, mode: Mode, ids: &[String]) -> Result<(), String> {
+        let mut changes = self.plugin.state.subscribe();
+        let is_known = changes.wait_for(|state| access::can_decide(state, mode, ids));
+        let unknown = |_| "the GPU is cordoned or reserved, and the kubelet has not said yet which pod has it";
+        drop(timeout(HOLDER_TIMEOUT, is_known).await.map_err(unknown)?);
+        let mut outcome = Ok(());
+        self.plugin.state.send_if_modified(|state| {
+            outcome = access::admit(state, mode, ids).map(|uids| state.started_pods.extend(uids));
+            false
+        });
+        outcome
     }
 
     fn allocate_container(&self, ids: &[String]) -> Result<ContainerAllocateResponse, Status> {
@@ -205,7 +224,9 @@ impl DevicePlugin for Service {
     ) -> Result<Response<PreStartContainerResponse>, Status> {
         self.plugin.allocations_stale.notify_one();
         if let Some(mode) = self.resource.mode() {
-            for gpu in device_ids::count_by_gpu(&request.get_ref().devices_ids).into_keys() {
+            let ids = &request.get_ref().devices_ids;
+            self.check_access(mode, ids).await.map_err(Status::failed_precondition)?;
+            for gpu in device_ids::count_by_gpu(ids).into_keys() {
                 let gate = self.plugin.start_gates.lock().await.get(gpu).cloned();
                 let gate = gate.ok_or_else(|| Status::unavailable(format!("{gpu} is not on this node")))?;
                 let waited = gate.wait(mode, PRE_START_TIMEOUT).await;

@@ -6,7 +6,7 @@ use std::{fmt, sync::Arc};
 use axum::{Json, Router, http::StatusCode, routing::get};
 use gpushare_api::{
     net::all_interfaces,
-    node::{GPUS_PATH, GpuNodeStatus, Health, Quarantine},
+    node::{GPUS_PATH, GpuNodeStatus, Health, KeptFor, Quarantine},
 };
 use gpushare_node::allocation::AllocationId;
 use k8s_openapi::jiff::Timestamp;
@@ -34,7 +34,7 @@ const NODE: Table<2> = [
     ("gpushare_node_ready", Gauge, "1 if the node takes new GPU pods."),
     ("gpushare_node_kill_protection", Gauge, "1 if neighbours survive a killed pod."),
 ];
-const GPU: Table<10> = [
+const GPU: Table<11> = [
     ("gpushare_gpu_healthy", Gauge, "1 if containers can start on the GPU."),
     ("gpushare_gpu_memory_capacity_bytes", Gauge, "All of the GPU's memory."),
     ("gpushare_gpu_memory_shareable_bytes", Gauge, "The memory that shares can have."),
@@ -45,7 +45,10 @@ const GPU: Table<10> = [
     ("gpushare_gpu_faults", Counter, "Faults that broke tenants, and hardware failures."),
     ("gpushare_gpu_faults_repeat", Gauge, "1 if faults have repeated and their cause is not known yet."),
     ("gpushare_gpu_memory_external_bytes", Gauge, "The shareable memory lost to processes that have no share."),
+    ("gpushare_gpu_cordoned", Gauge, "1 if the GPU is cordoned or being drained."),
 ];
+const KEPT: Table<1> =
+    [("gpushare_gpu_kept", Gauge, "1 for a GPU that is kept for one namespace or share, by Reservation or Isolation.")];
 const CONTAINER: Table<8> = [
     ("gpushare_container_memory_used_bytes", Gauge, "The GPU memory in use by the container's processes."),
     ("gpushare_container_memory_peak_bytes", Gauge, "The most GPU memory that the container was seen to use."),
@@ -60,7 +63,8 @@ const CONTAINER: Table<8> = [
 #[derive(Debug, Default)]
 struct Scrape {
     node: Vec<Row<2>>,
-    gpus: Vec<Row<10>>,
+    gpus: Vec<Row<11>>,
+    kept: Vec<Row<1>>,
     containers: Vec<Row<8>>,
 }
 
@@ -87,7 +91,13 @@ impl Scrape {
                 Some(monitored.faults as f64),
                 flag(gpu.faults_repeat),
                 Some(f64::from(gpu.external_gib) * GIB),
+                flag(gpu.cordoned),
             ];
+            if let Some(KeptFor { namespace, share, by }) = gpu.kept_for.clone() {
+                let keeper =
+                    vec![("namespace", namespace), ("share", share.unwrap_or_default()), ("by", format!("{by:?}"))];
+                scrape.kept.push(([keeper, labels.clone()].concat(), [flag(true)]));
+            }
             scrape.gpus.push(([labels.clone(), vec![("model", gpu.model.clone())]].concat(), values));
 
             for tenant in &gpu.tenants {
@@ -140,6 +150,7 @@ impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         encode(&mut encoder, NODE, &self.node)?;
         encode(&mut encoder, GPU, &self.gpus)?;
+        encode(&mut encoder, KEPT, &self.kept)?;
         encode(&mut encoder, CONTAINER, &self.containers)
     }
 }

@@ -1,5 +1,6 @@
 //! What the plugin tells the cluster: its GpuNode, events and metrics.
 
+pub mod blocked;
 pub mod compute_limits;
 pub mod event_text;
 pub mod events;

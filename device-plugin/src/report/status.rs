@@ -15,6 +15,7 @@ use gpushare_node::monitor::{GpuStatus, KillProtection};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 
 use crate::{
+    access::Access,
     allocation::compute_limit::{EffectiveLimit, effective},
     state::{ContainerAllocation, State},
 };
@@ -101,7 +102,7 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
         tenants: BTreeSet::from_iter(gpus.iter().flat_map(|gpu| &gpu.tenants).map(|t| (&t.pod_uid, &t.container))).len()
             as u32,
         models: Vec::from_iter(models).join(","),
-        kept: String::new(),
+        kept: gpus.iter().filter_map(kept).collect::<Vec<_>>().join(","),
     };
     GpuNodeStatus {
         conditions: conditions.collect(),
@@ -112,6 +113,11 @@ pub fn build(state: &State, default_percent: u32, previous: &GpuNodeStatus, now:
         summary: Some(summary),
         gpus,
     }
+}
+
+fn kept(gpu: &Gpu) -> Option<String> {
+    let keeper = if gpu.cordoned { "cordoned" } else { &gpu.kept_for.as_ref()?.namespace };
+    Some(format!("{}={keeper}", gpu.index))
 }
 
 /// The number of faults in the last hour, and the latest. Until this plugin has seen one, the last plugin's stand.
@@ -129,7 +135,15 @@ fn faults(gpu: &GpuStatus, previous: &GpuNodeStatus, now: Timestamp) -> (u32, Op
 
 fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus, now: Timestamp) -> Gpu {
     let (info, (recent_faults, last_fault_time)) = (&gpu.info, faults(gpu, previous, now));
-    let allocations: Vec<_> = state.allocations_on(&info.uuid).collect();
+    let (standby, allocations): (Vec<_>, Vec<_>) = state.allocations_on(&info.uuid).partition(|held| held.standby);
+    let access = Access::of(state, info);
+    let tenant = |allocation: &&ContainerAllocation| {
+        let tenant = tenant(allocation, gpu, default_percent, previous);
+        // The share must be large enough for each of the containers that take turns at it.
+        let others = standby.iter().filter(|other| allocation.has_same_share(other));
+        let peak_mib = others.map(|other| peak_mib(other, gpu, previous)).fold(tenant.peak_mib, u64::max);
+        Tenant { peak_mib, blocked: access.blocked.get(allocation.pod_uid.as_str()).cloned(), ..tenant }
+    };
     let held: u32 = allocations.iter().map(|allocation| allocation.gib.unwrap_or(info.shareable_gib())).sum();
     let usage = allocations.iter().filter(|allocation| allocation.gib.is_some()).filter_map(|h| gpu.usage.get(&h.id()));
     let external_gib = info.gib_lost_to(gpu.external_mib);
@@ -154,10 +168,10 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
         mps: gpu.mps,
         contexts: usage.map(|usage| usage.processes - usage.outside_mps).sum(),
         max_contexts: MAX_CONTEXTS,
-        cordoned: false,
-        kept_for: None,
-        nvlink_peers: Vec::new(),
-        tenants: allocations.iter().map(|allocation| tenant(allocation, gpu, default_percent, previous)).collect(),
+        cordoned: access.settings.is_closed(),
+        kept_for: access.kept_for(),
+        nvlink_peers: info.nvlink_peers.clone(),
+        tenants: allocations.iter().map(tenant).collect(),
     }
 }
 
@@ -177,9 +191,17 @@ pub fn compute_limit(
     Some(effective(allocation.compute_limit, reported, default_percent, allocation.gib?, &gpu.info))
 }
 
+fn round(mib: u64) -> u64 {
+    (mib + ROUNDING_MIB / 2) / ROUNDING_MIB * ROUNDING_MIB
+}
+
+fn peak_mib(allocation: &ContainerAllocation, gpu: &GpuStatus, previous: &GpuNodeStatus) -> u64 {
+    let seen = gpu.usage.get(&allocation.id()).map_or(0, |usage| round(usage.peak_mib));
+    seen.max(as_reported(allocation, previous).map_or(0, |old| old.peak_mib))
+}
+
 fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus) -> Tenant {
     let usage = gpu.usage.get(&allocation.id()).copied().unwrap_or_default();
-    let round = |mib: u64| (mib + ROUNDING_MIB / 2) / ROUNDING_MIB * ROUNDING_MIB;
     let limit = compute_limit(allocation, gpu, default_percent, previous).filter(|_| !allocation.settings_unknown);
     Tenant {
         namespace: allocation.namespace.clone(),
@@ -193,7 +215,7 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
         compute_limit_safety: limit.as_ref().map(|limit| limit.safety),
         compute_limit_message: limit.and_then(|limit| limit.message),
         used_mib: round(usage.used_mib),
-        peak_mib: round(usage.peak_mib).max(as_reported(allocation, previous).map_or(0, |old| old.peak_mib)),
+        peak_mib: peak_mib(allocation, gpu, previous),
         processes: usage.processes,
         blocked: None,
         mps: match (usage.processes, usage.outside_mps) {

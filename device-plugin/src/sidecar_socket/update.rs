@@ -12,6 +12,7 @@ use gpushare_api::{
 use gpushare_node::monitor::GpuStatus;
 
 use crate::{
+    access::{Access, Standing},
     allocation::compute_limit::EffectiveLimit,
     report::status::compute_limit,
     state::{ContainerAllocation, State},
@@ -49,10 +50,14 @@ pub fn build(state: &State, reported: &GpuNodeStatus, default_percent: u32, pod_
 
     let problem =
         own.iter().find_map(|(_, gpu)| Some((gpu.broken, format!("{}: {}", gpu.info.title(), gpu.message.as_ref()?))));
+    let mut unstarted = own.iter().filter(|(allocation, _)| allocation.standing != Standing::Started);
+    let blocked = unstarted.find_map(|(_, gpu)| Access::of(state, &gpu.info).blocked.remove(pod_uid));
     let status = if let Some(allocation) = lost {
         Message::Status(Unready, format!("{}: NVML cannot read it", allocation.gpu))
     } else if let Some((broken, problem)) = problem {
         Message::Status(if broken { Unready } else { Pending }, problem)
+    } else if let Some(why) = blocked {
+        Message::Status(Pending, why)
     } else if own.is_empty() {
         Message::Status(Pending, "waiting for the kubelet's record of this pod's GPU".into())
     } else if own.iter().any(|(_, gpu)| gpu.health != Health::Healthy) {

@@ -9,10 +9,11 @@ use gpushare_api::{
     record::Record,
     share::ComputePriority,
 };
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
 use kube::ResourceExt;
 
 use crate::{
+    access::Standing,
     allocation::device_ids,
     pod_resources::KubeletRecord,
     proto::pod_resources::{ContainerResources, PodResources},
@@ -39,6 +40,34 @@ pub fn device_ids_of(record: &KubeletRecord, pod: &Pod, container: &Container, r
         .or_else(|| Some(record.checkpoint.find(pod.metadata.uid.as_ref()?, &container.name, resource)?.device_ids()))
 }
 
+/// Without the checkpoint, a plain init container's share is still known: the next container with one takes it over.
+fn ids_passed_on(record: &KubeletRecord, pod: &Pod, init: &Container, resource: &str) -> Option<Vec<String>> {
+    if resource != MEMORY_RESOURCE || !pod::is_plain_init(pod, init) {
+        return None;
+    }
+    let mut later = pod::requests(pod, resource).skip_while(|(container, _)| container.name != init.name);
+    let (next, _) = later.find(|(container, _)| !pod::is_plain_init(pod, container))?;
+    device_ids_of(record, pod, next, resource)
+}
+
+/// Of the containers that have the same devices, it is the turn of the first that has not completed, or of the last.
+fn mark_standby(own: &mut [ContainerAllocation], pod: &Pod) {
+    let has_completed = |name: &str| {
+        let exit = status_of(pod, name).and_then(|status| status.state.as_ref()?.terminated.as_ref());
+        exit.is_some_and(|exit| exit.exit_code == 0)
+    };
+    for at in 0..own.len() {
+        let same = || own.iter().filter(|other| own[at].has_same_share(other));
+        let current = same().find(|other| !has_completed(&other.container)).or_else(|| same().next_back());
+        own[at].standby = current.is_some_and(|current| current.container != own[at].container);
+    }
+}
+
+fn status_of<'a>(pod: &'a Pod, container: &str) -> Option<&'a ContainerStatus> {
+    let statuses = pod.status.iter().flat_map(|s| s.init_container_statuses.iter().chain(&s.container_statuses));
+    statuses.flatten().find(|status| status.name == container)
+}
+
 /// The allocations of the pods that have not finished.
 pub fn join<'a>(
     record: &KubeletRecord,
@@ -50,13 +79,21 @@ pub fn join<'a>(
         for container in pod::containers(pod) {
             let limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
             for (resource, _) in limits {
-                let Some(ids) = device_ids_of(record, pod, container, resource) else { continue };
+                let ids = device_ids_of(record, pod, container, resource);
+                let Some(ids) = ids.or_else(|| ids_passed_on(record, pod, container, resource)) else { continue };
                 for held in by_gpu(resource, &ids, whole_resource) {
                     // A later container that has the same whole GPU has taken it over from an init container.
                     own.retain(|earlier| earlier.gpu != held.gpu || earlier.gib.is_some() || held.gib.is_some());
                     own.push(with_pod(held, pod, container));
                 }
             }
+        }
+        mark_standby(&mut own, pod);
+        let has_run = |status: &ContainerStatus| {
+            status.container_id.is_some() || status.last_state.as_ref().is_some_and(|last| last.terminated.is_some())
+        };
+        if own.iter().any(|held| status_of(pod, &held.container).is_some_and(has_run)) {
+            own.iter_mut().for_each(|held| held.standing = Standing::Started);
         }
         own
     };
@@ -74,10 +111,15 @@ pub fn of_unwatched_pods(
     let mut allocations = Vec::new();
     for entry in record.checkpoint.entries().iter().filter(|entry| !seen.contains(&entry.pod_uid)) {
         let ids = entry.device_ids();
-        let has_them = |run: &ContainerResources| {
-            run.name == entry.container_name && listed_ids(run, &entry.resource_name).iter().any(|id| ids.contains(id))
+        // A plain init container is not listed, but the container that takes its share over is.
+        let has_them = |run: &&ContainerResources| {
+            let is_same_pod = entry.resource_name == MEMORY_RESOURCE
+                && record.checkpoint.find(&entry.pod_uid, &run.name, MEMORY_RESOURCE).is_some();
+            (run.name == entry.container_name || is_same_pod)
+                && listed_ids(run, &entry.resource_name).iter().any(|id| ids.contains(id))
         };
-        let Some(listed) = record.listed.iter().find(|listed| listed.containers.iter().any(has_them)) else { continue };
+        let mut holders = record.listed.iter().filter_map(|pod| Some((pod, pod.containers.iter().find(has_them)?)));
+        let Some((listed, run)) = holders.next() else { continue };
         // A static pod has another UID in the API server than in the kubelet.
         if joined.iter().any(|known| known.namespace == listed.namespace && known.pod == listed.name) {
             continue;
@@ -88,6 +130,7 @@ pub fn of_unwatched_pods(
                 pod: listed.name.clone(),
                 pod_uid: entry.pod_uid.clone(),
                 container: entry.container_name.clone(),
+                standby: run.name != entry.container_name,
                 settings_unknown: true,
                 ..held
             }
@@ -134,8 +177,8 @@ fn by_gpu(resource: &str, ids: &[String], whole_resource: &str) -> Vec<Container
 fn with_pod(held: ContainerAllocation, pod: &Pod, container: &Container) -> ContainerAllocation {
     let share = Record::of(pod).and_then(|record| record.share);
     let spec = share.as_ref().map(|share| &share.spec);
-    let statuses = pod.status.iter().flat_map(|s| s.init_container_statuses.iter().chain(&s.container_statuses));
-    let status = statuses.flatten().find(|status| status.name == container.name);
+    let status = status_of(pod, &container.name);
+    let is_planned = pod::planned_gpus(pod).any(|planned| planned == held.gpu);
     ContainerAllocation {
         namespace: pod.namespace().unwrap_or_default(),
         pod: pod.name_any(),
@@ -145,6 +188,9 @@ fn with_pod(held: ContainerAllocation, pod: &Pod, container: &Container) -> Cont
         compute_limit: compute_limit(pod, container, spec.and_then(|spec| spec.requested_compute_limit())),
         memory_per_process: spec.and_then(|spec| Some(spec.memory_per_process.as_ref()?.to_string())),
         low_priority: spec.is_some_and(|spec| spec.compute_priority == Some(ComputePriority::Low)),
+        isolation: spec.and_then(|spec| spec.isolation).unwrap_or_default(),
+        standing: if is_planned { Standing::Planned } else { Standing::Unplanned },
+        created: pod.metadata.creation_timestamp.as_ref().map(|time| time.0),
         share: share.map(|share| share.name),
         template: Some(pod::template(pod)),
         quarantined: pod.annotations().contains_key(QUARANTINED_ANNOTATION),
@@ -152,7 +198,8 @@ fn with_pod(held: ContainerAllocation, pod: &Pod, container: &Container) -> Cont
             .restart_policy
             .as_ref()
             .or(pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_ref()))
-            .is_none_or(|policy| policy == "Always"),
+            .is_none_or(|policy| policy == "Always")
+            && !pod::is_plain_init(pod, container),
         ..held
     }
 }
@@ -229,6 +276,27 @@ mod tests {
         assert_eq!(holders(&[build]), ["build"]);
         assert_eq!(holders(&[build, ("a", "model", "whole", &["GPU-0"])]), ["model"]);
         assert_eq!(holders(&[build, ("a", "model", "whole", &["GPU-1"])]), ["build", "model"]);
+    }
+
+    #[test]
+    fn an_init_container_and_the_next_take_turns_at_one_share() {
+        let ids = &["GPU-0::3"][..];
+        let mut record = kubelet_record(&[("a", "build", MEMORY_RESOURCE, ids), ("a", "model", MEMORY_RESOURCE, ids)]);
+        record.listed.remove(0);
+        let turns =
+            |found: Vec<ContainerAllocation>| Vec::from_iter(found.into_iter().map(|a| (a.container, a.standby)));
+        let after = |record: &_, state: serde_json::Value| {
+            let status = json!({"initContainerStatuses": [{"name": "build", "state": state}]});
+            let pod = Pod { status: serde_json::from_value(status).unwrap(), ..whole_pod(MEMORY_RESOURCE) };
+            turns(join(record, [&pod].into_iter(), "whole"))
+        };
+        let [building, serving] = [true, false].map(|builds| [("build".to_owned(), !builds), ("model".into(), builds)]);
+        assert_eq!(after(&record, json!({"running": {}})), building);
+        assert_eq!(after(&record, json!({"terminated": {"exitCode": 1}})), building);
+        assert_eq!(after(&record, json!({"terminated": {"exitCode": 0}})), serving);
+        assert_eq!(turns(of_unwatched_pods(&record, &BTreeSet::new(), &[], "whole")), serving);
+        record.checkpoint = Default::default();
+        assert_eq!(after(&record, json!({"running": {}})), building);
     }
 
     #[test]

@@ -1,7 +1,8 @@
-//! Fills in the state from the API server and the kubelet: the [`node`]'s labels, and the [`allocations`] of its
-//! [`pods`]. [`injection`] follows the node's container runtime.
+//! Fills in the state from the API server and the kubelet: the [`node`]'s labels, the spec of its [`gpu_node`], and the
+//! [`allocations`] of its [`pods`]. [`injection`] follows the node's container runtime.
 
 pub mod allocations;
+pub mod gpu_node;
 pub mod injection;
 pub mod node;
 pub mod pods;

@@ -120,6 +120,7 @@ fn refresh(plugin: &Plugin, record: &KubeletRecord, seen: &mut BTreeSet<String>)
     let present: BTreeSet<_> = allocations.iter().map(|allocation| allocation.pod_uid.clone()).collect();
     plugin.state.send_if_modified(|state| {
         state.pod_events.retain(|uid, _| present.contains(uid));
+        state.started_pods.retain(|uid| present.contains(uid));
         false
     });
     plugin.update(|state| &mut state.allocations, Some(allocations));

@@ -36,6 +36,13 @@ pub fn join(mut pod: Pod, share: &str, mut fields: Value) -> Pod {
     pod
 }
 
+/// Puts a plain init container before the others.
+pub fn with_init(mut pod: Pod, resource: &str, amount: u32) -> Pod {
+    let init = json!([{"name": "init", "resources": {"limits": {resource: amount.to_string()}}}]);
+    pod.spec.get_or_insert_default().init_containers = serde_json::from_value(init).unwrap();
+    pod
+}
+
 pub fn with_priority(mut pod: Pod, priority: i32) -> Pod {
     pod.spec.get_or_insert_default().priority = Some(priority);
     pod
@@ -60,6 +67,7 @@ pub fn node(name: &str, gpus: &[(&str, u32)]) -> (Node, GpuNode) {
     let metadata = json!({"name": name, "labels": {ENABLED_LABEL: "true"}});
     let node = serde_json::from_value(json!({"metadata": metadata, "status": {"allocatable": allocatable}})).unwrap();
     let gpus = gpus.iter().enumerate().map(|(index, (model, gib))| Gpu {
+        index: index as u32,
         uuid: format!("{name}-{index}"),
         model: (*model).into(),
         shareable_gib: *gib,

@@ -5,4 +5,5 @@ mod decisions {
     mod fitting;
     mod fixture;
     mod preemption;
+    mod teams;
 }

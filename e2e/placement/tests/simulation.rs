@@ -4,7 +4,8 @@ use placement_trials::simulation::run;
 fn twelve_thousand_pods_get_the_gpus_planned_for_them() {
     let counts = run(1, 12_000, true).unwrap();
     assert!(counts.admitted >= 10_000, "{counts:?}");
-    assert!([counts.deleted, counts.preempted, counts.restarts].iter().all(|count| *count >= 50), "{counts:?}");
+    let disturbances = [counts.deleted, counts.preempted, counts.restarts, counts.cordons, counts.reservations];
+    assert!(disturbances.iter().all(|count| *count >= 50), "{counts:?}");
 }
 
 #[test]

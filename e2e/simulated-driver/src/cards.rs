@@ -28,6 +28,13 @@ impl CardSpec {
     }
 }
 
+/// Takes two cards with their indexes. SXM cards of one model all reach each other, and NVL cards are bridged in pairs:
+/// 0 with 1, 2 with 3.
+pub fn has_nvlink((first_index, first): (usize, &CardSpec), (second_index, second): (usize, &CardSpec)) -> bool {
+    let is_bridged = first.name.contains("NVL") && first_index / 2 == second_index / 2;
+    first.name == second.name && (first.name.contains("SXM") || is_bridged)
+}
+
 /// Reads `[COUNTx]GIB[:MODEL],...`. The same host always gets the same UUIDs.
 pub fn parse(description: &str, host: &str) -> Result<Vec<CardSpec>> {
     let mut kinds = Vec::new();

@@ -28,7 +28,7 @@ impl ExternalMemory {
     pub fn update(&mut self, seen: &Snapshot, gpu: &GpuInfo) -> (u64, Option<GpuEvent>) {
         let external_mib = self.measure(seen);
         let (lost_gib, promised_gib) =
-            (gpu.gib_lost_to(external_mib), seen.shares().filter_map(|c| c.allocation.memory_gib).sum::<u32>());
+            (gpu.gib_lost_to(external_mib), seen.shares().map(Container::promised_gib).sum::<u32>());
         let squeezes_shares = lost_gib > 0 && promised_gib + lost_gib > gpu.shareable_gib() && promised_gib > 0;
         let is_new = !std::mem::replace(&mut self.squeezes_shares, squeezes_shares) && squeezes_shares;
         let victims = || seen.shares().map(Container::id).collect();

@@ -307,7 +307,7 @@ impl Monitor {
         let is_hardware = self.health.health == Health::Failed;
         let faulted =
             found.iter().filter(|(_, daemon)| daemon.is_new_fault && !is_hardware).map(|(id, _)| *id).collect();
-        let promised_mib: u64 = seen.shares().filter_map(Container::limit_mib).sum();
+        let promised_mib = gpushare_api::memory::limit_mib(seen.shares().map(Container::promised_gib).sum());
         let spare_servers = self.report.status.info.spare_servers(promised_mib + self.report.status.external_mib);
         let clients = self.daemons.clients();
         let mut events = self.separation.update(seen, clients, faulted, spare_servers, &self.backends);

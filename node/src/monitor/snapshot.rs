@@ -18,8 +18,10 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
+    /// The share containers, but for those on standby that have nothing on the GPU.
     pub fn shares(&self) -> impl Iterator<Item = &'a Container<'a>> + use<'a> {
-        self.containers.iter().filter(|container| container.limit_mib().is_some())
+        let is_present = |container: &Container| !container.allocation.standby || container.used_mib() > 0;
+        self.containers.iter().filter(move |container| container.limit_mib().is_some() && is_present(container))
     }
 
     pub fn has_context(&self, pid: u32) -> bool {

@@ -81,6 +81,11 @@ impl<'a> Container<'a> {
         self.allocation.memory_gib.map(limit_mib)
     }
 
+    /// The memory that is kept for it.
+    pub fn promised_gib(&self) -> u32 {
+        self.allocation.memory_gib.filter(|_| !self.allocation.standby).unwrap_or(0)
+    }
+
     pub fn used_mib(&self) -> u64 {
         self.processes.iter().map(|owned| owned.process.used_mib).sum::<u64>() + self.orphaned_mib()
     }
@@ -148,7 +153,7 @@ pub fn summarize(
 
 /// Whether the GPU's free memory is enough for every container to fill its share.
 pub fn all_shares_fit(containers: &[Container], free_mib: u64) -> bool {
-    let unused = |container: &Container| container.limit_mib().unwrap_or(0).saturating_sub(container.used_mib());
+    let unused = |container: &Container| limit_mib(container.promised_gib()).saturating_sub(container.used_mib());
     containers.iter().map(unused).sum::<u64>() <= free_mib
 }
 
@@ -218,6 +223,16 @@ mod tests {
         let before = summarize(&by_container(&allocations, &[process(1, "a", 900)], &[]), &BTreeMap::new());
         let after = summarize(&by_container(&allocations, &[], &[]), &before);
         assert_eq!(after[&allocations[0].id], ContainerUsage { peak_mib: 900, ..ContainerUsage::default() });
+    }
+
+    #[test]
+    fn a_container_on_standby_has_its_limit_and_is_promised_nothing() {
+        let mut allocations = [allocation("a", Some(4)), allocation("a", Some(4))];
+        (allocations[1].id.container, allocations[1].standby) = ("other".into(), true);
+        assert!(all_shares_fit(&by_container(&allocations, &[], &[]), 4096));
+        let mut greedy = [process(1, "a", 5000)];
+        greedy[0].owner.container = Some("other".into());
+        assert_eq!(by_container(&allocations, &greedy, &[])[1].processes_to_kill().len(), 1);
     }
 
     #[test]

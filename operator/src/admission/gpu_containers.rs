@@ -21,6 +21,11 @@ pub struct PodContainer<'a> {
 }
 
 impl PodContainer<'_> {
+    /// Whether it exits before the next container starts.
+    pub fn is_plain_init(&self) -> bool {
+        self.is_init && self.spec.restart_policy.as_deref() != Some("Always")
+    }
+
     /// The path to one of the container's fields.
     pub fn path<'a>(&'a self, field: &[&'a str]) -> Vec<&'a str> {
         [&["spec", if self.is_init { "initContainers" } else { "containers" }, &self.index], field].concat()
@@ -91,13 +96,8 @@ fn default_container<'a>(pod: &'a Pod, spec: &'a PodSpec, patch: &mut PatchBuild
 
 fn check(container: &PodContainer, share: Option<&AdmittedShare>, settings: &Settings) -> Result<(), Refusal> {
     let name = || container.spec.name.clone();
-    if container.shares_a_gpu {
-        if container.is_init && container.spec.restart_policy.as_deref() != Some("Always") {
-            return Err(Refusal::PlainInitContainer { container: name() });
-        }
-        if let Some(resource) = container.whole_gpu(settings) {
-            return Err(Refusal::ShareAndWholeGpu { container: name(), resource: resource.into() });
-        }
+    if let Some(resource) = container.whole_gpu(settings).filter(|_| container.shares_a_gpu) {
+        return Err(Refusal::ShareAndWholeGpu { container: name(), resource: resource.into() });
     }
     let limits = container.spec.resources.as_ref().and_then(|resources| resources.limits.as_ref());
     let Some(asked) = limits.and_then(|limits| limits.get(MEMORY_RESOURCE)) else { return Ok(()) };

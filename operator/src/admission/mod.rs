@@ -1,9 +1,10 @@
 //! Admission, as a pure function. It takes a new pod and the GpuShare that its label `gpushare.dev/share` names. It
 //! returns a JSON patch, or a [`Refusal`] that gives the cause and the fix.
 //!
-//! `gpu_containers` chooses the containers that get the GPU. `containers` gives those their resource, `variables`,
-//! `compute_limit` and mounts. `sidecar` adds the sidecar, and [`admit`] itself records the share in an annotation and
-//! sends the pod to gpushare's scheduler. [`deletion`] reviews the deletion of a share, and an uninstall.
+//! `gpu_containers` chooses the containers that get the GPU, and `init_containers` checks the init containers among them.
+//! `containers` gives those their resource, `variables`, `compute_limit` and mounts. `sidecar` adds the sidecar, and
+//! [`admit`] itself records the share in an annotation and sends the pod to gpushare's scheduler.
+//! [`deletion`] reviews the deletion of a share, and an uninstall.
 //!
 //! Each step adds only what is missing, and relies on no marker of an earlier run. So a second run adds nothing, and a
 //! pod that another webhook has changed, or that was copied from an admitted one, needs no special case.
@@ -12,6 +13,7 @@ mod compute_limit;
 mod containers;
 pub mod deletion;
 mod gpu_containers;
+mod init_containers;
 mod patch;
 mod refusal;
 mod settings;
@@ -62,6 +64,10 @@ pub fn admit(pod: &Pod, objects: &NamespaceObjects, settings: &Settings) -> Resu
     let shares_a_gpu = containers.iter().any(|container| container.shares_a_gpu);
     let record = shares_a_gpu.then(|| Record { share: share.cloned() });
     sidecar::check_reserved_names(&containers, shares_a_gpu)?;
+    if share.is_none() {
+        init_containers::check_amounts(&containers)?;
+    }
+    init_containers::warn_without_controller(pod, &containers, settings, &mut patch);
     write_record(pod, record, &mut patch)?;
     if shares_a_gpu {
         containers::patch_containers(pod, spec, &containers, share.map(|share| &share.spec), settings, &mut patch)?;

@@ -20,10 +20,10 @@ pub enum Refusal {
     ContainerNotFound { share: String, container: String, present: Vec<String> },
 
     #[error(
-        "the init container {container:?} cannot have a GPU share, because a kubelet restart would then fail the \
-         running pod: do its work in a regular container, or make it a sidecar with restartPolicy: Always"
+        "the init container {init:?} passes its GPU memory on to {next:?}, but they ask for different amounts of \
+         {MEMORY_RESOURCE}: give both the larger amount, which costs no more"
     )]
-    PlainInitContainer { container: String },
+    InitAmountDiffers { init: String, next: String },
 
     #[error(
         "the container {container:?} would have both a GPU share and a whole GPU: remove {resource} from its \
@@ -72,7 +72,7 @@ impl Refusal {
             Self::ShareNotFound { .. } => "ShareNotFound",
             Self::ShareUnreadable { .. } => "ShareUnreadable",
             Self::ContainerNotFound { .. } => "ContainerNotFound",
-            Self::PlainInitContainer { .. } => "PlainInitContainer",
+            Self::InitAmountDiffers { .. } => "InitAmountDiffers",
             Self::ShareAndWholeGpu { .. } => "ShareAndWholeGpu",
             Self::AmountDiffers { .. } => "AmountDiffers",
             Self::AmountNotGib { .. } => "AmountNotGib",

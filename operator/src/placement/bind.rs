@@ -138,15 +138,15 @@ impl<A: BindApi> Binder<A> {
                 sent?;
                 continue;
             };
-            let (lease, open) = tokio::join!(lease.announce(&self.api, &pod), self.is_open(node, &pod));
+            let (lease, refusal) = tokio::join!(lease.announce(&self.api, &pod), self.refusal(node, &pod));
             let lease = match lease {
                 Ok(lease) => lease,
                 Err(error) if api_server::is_outdated(&error) => continue,
                 Err(error) => return Err(BindError::Api("write the Lease that orders binds", error)),
             };
-            if !open? {
+            if let Some(error) = refusal? {
                 *slot = Some(lease);
-                return Err(BindError::DoesNotFit(FitError::NotServing));
+                return Err(BindError::DoesNotFit(error));
             }
             match self.api.create_binding(api_server::binding(&pod, compute_limit, is_quarantined)).await {
                 Ok(()) => reservation.bound = true,
@@ -172,13 +172,17 @@ impl<A: BindApi> Binder<A> {
         Ok(lease)
     }
 
-    /// Whether the node takes new pods, read from the API server and not from the cache. A device plugin exits soon
-    /// after it marks its GpuNode as not ready, and the kubelet rejects for good a pod that arrives after that.
-    async fn is_open(&self, node: &str, pod: &PodInfo) -> Result<bool, BindError> {
+    /// Why the node or a planned GPU does not take the pod, read from the API server and not from the cache. A device
+    /// plugin exits soon after it marks its GpuNode as not ready, and the kubelet rejects for good a pod that arrives
+    /// after that. A cordon must hold from the moment that it is written.
+    async fn refusal(&self, node: &str, pod: &PodInfo) -> Result<Option<FitError>, BindError> {
         if pod.plan.is_empty() {
-            return Ok(true);
+            return Ok(None);
         }
         let node = self.api.get_gpu_node(node).await.map_err(|error| BindError::Api("read the GpuNode", error))?;
-        Ok(node.and_then(|node| node.status).is_some_and(|status| status.is_open()))
+        let open = node.as_ref().and_then(|node| Some((&node.spec, node.status.as_ref().filter(|s| s.is_open())?)));
+        let Some((spec, status)) = open else { return Ok(Some(FitError::NotServing)) };
+        let mut planned = status.gpus.iter().filter(|gpu| pod.plan.gpus().any(|uuid| uuid == gpu.uuid));
+        Ok(planned.any(|gpu| !spec.gpu(gpu.index).admits(&pod.key.namespace)).then_some(FitError::OffLimits))
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use futures::StreamExt;
 use gpushare_api::{GpuNode, names::MAX_ISOLATED_GPUS_LABEL};
 use k8s_openapi::api::{
-    core::v1::{Namespace, Node, Pod},
+    core::v1::{Namespace, Node, Pod, ResourceQuota},
     policy::v1::PodDisruptionBudget,
 };
 use kube::{Api, Client, Resource, runtime::watcher::Config};
@@ -20,7 +20,7 @@ use tracing::info;
 use super::{cluster::ClusterState, pod_info, preemption::Budgets, queue::PendingQueue};
 use crate::watch::{self, Change, Key};
 
-const WATCHES: usize = 5;
+const WATCHES: usize = 6;
 
 #[derive(Default)]
 pub struct CacheState {
@@ -91,6 +91,9 @@ impl Cache {
             self.objects::<GpuNode>(client, all(), |state, key, node| state.cluster.set_gpu_node(&key.name, node)),
             self.objects::<Namespace>(client, all().labels(MAX_ISOLATED_GPUS_LABEL), |state, key, namespace| {
                 state.cluster.set_namespace(&key.name, namespace);
+            }),
+            self.objects::<ResourceQuota>(client, all().labels(MAX_ISOLATED_GPUS_LABEL), |state, key, quota| {
+                state.cluster.set_quota(key, quota);
             }),
             self.objects::<PodDisruptionBudget>(client, all(), |state, key, budget| {
                 state.budgets.set(key, budget);

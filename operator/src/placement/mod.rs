@@ -1,8 +1,8 @@
 //! `gpushare-operator placement`: an extender that chooses each pod's GPU for an unmodified kube-scheduler, which knows
 //! only a node's total.
 //!
-//! It watches pods, Nodes, GpuNodes, Namespaces and disruption budgets, answers the scheduler's HTTP requests, and
-//! writes the Binding that gives each pod its node and its GPUs. The modules, in the order that a pod meets them:
+//! It watches pods, Nodes, GpuNodes, Namespaces, quotas and disruption budgets, answers the scheduler's HTTP requests,
+//! and writes the Binding that gives each pod its node and its GPUs. The modules, in the order that a pod meets them:
 //!
 //! 1. [`cache`] feeds the watches into the [`cluster`] state of `gpushare_placement`, which decides where a pod fits.
 //! 2. `server` takes *filter* and *prioritize*, and [`extender`] answers them from that state.

@@ -1,7 +1,8 @@
 //! Runs the real cache, extender, binder and allocator among a simulated API server, scheduler and kubelets.
 //!
 //! A seed decides which part takes the next step. So watches lag and overtake each other, pods are deleted at any
-//! moment and their names reused, GPUs fault, and placement restarts between any two requests of a bind.
+//! moment and their names reused, GPUs fault or are cordoned and reserved, and placement restarts between any two
+//! requests of a bind.
 
 mod api;
 mod kubelet;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
 use gpushare_api::{
+    gpu_settings::GpuSettings,
     names::WHOLE_RESOURCE,
     node::Health,
     pod::{has_ended, is_unallocated},
@@ -42,6 +44,8 @@ pub struct Counts {
     pub deleted: u32,
     pub preempted: u32,
     pub restarts: u32,
+    pub cordons: u32,
+    pub reservations: u32,
 }
 
 struct Simulation {
@@ -95,6 +99,7 @@ impl Simulation {
                     .set_health(gpu, if self.rng.u32(0..8) == 0 { Health::Faulted } else { Health::Healthy });
                 self.report(index);
             }
+            (_, 396..) => self.change_settings(),
             (None, _) => {
                 self.counts.created += 1;
                 let mut pod = workload::new_pod(&name, &mut self.rng);
@@ -115,6 +120,23 @@ impl Simulation {
             (Some(_), 45..100) => drop(self.scheduler.queue.insert(name)),
             (Some(_), _) => {}
         }
+    }
+
+    /// Cordons, drains, reserves or opens a GPU.
+    fn change_settings(&mut self) {
+        let node = self.rng.usize(..self.kubelets.len());
+        let mut settings =
+            GpuSettings { index: self.rng.u32(..self.kubelets[node].gpus().len() as u32), ..Default::default() };
+        match self.rng.usize(0..16) {
+            team @ 0..3 => settings.reserved_for = Some(workload::NAMESPACES[team].into()),
+            3 => settings.cordoned = true,
+            4 => settings.drain = true,
+            _ => {}
+        }
+        self.counts.cordons += u32::from(settings.is_closed());
+        self.counts.reservations += u32::from(settings.reserved_for.is_some());
+        self.kubelets[node].set_settings(settings, self.counts.created);
+        self.report(node);
     }
 
     /// One step of one part.
@@ -210,11 +232,13 @@ impl Simulation {
         Ok(())
     }
 
-    /// With every GPU healthy and no more pods coming, every pod that could ever fit must run.
+    /// With every GPU healthy and open, and no more pods coming, every pod that could ever fit must run.
     fn finish(&mut self) -> Result<()> {
         for index in 0..self.kubelets.len() {
-            (0..self.kubelets[index].gpus().len())
-                .for_each(|gpu| self.kubelets[index].set_health(gpu, Health::Healthy));
+            for gpu in 0..self.kubelets[index].gpus().len() {
+                self.kubelets[index].set_health(gpu, Health::Healthy);
+                self.kubelets[index].set_settings(GpuSettings { index: gpu as u32, ..Default::default() }, 0);
+            }
             self.report(index);
         }
         loop {

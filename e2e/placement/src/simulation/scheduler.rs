@@ -34,8 +34,9 @@ use super::{
     api::SimulatedApi,
     kubelet::Kubelet,
     store::{Store, node_of, uid_of},
+    workload::namespace_of,
 };
-use crate::objects::{self, NAMESPACE, SOME_TIME};
+use crate::objects::{self, SOME_TIME};
 
 /// A *bind* request that the scheduler is waiting for.
 struct Bind {
@@ -105,7 +106,7 @@ impl Scheduler {
     fn show_pod(&self, state: &mut CacheState, name: &str, mut pod: Option<Pod>) {
         pod.iter_mut().filter(|pod| !self.bind_rule && !node_of(pod).is_empty()).for_each(objects::start);
         state.pods_version = state.pods_version.max(pod.as_ref().map_or(0, version));
-        state.cluster.set_pod(&Key::new(NAMESPACE, name), pod.as_ref());
+        state.cluster.set_pod(&Key::new(namespace_of(name), name), pod.as_ref());
     }
 
     pub fn deliver_gpu_node_event(&mut self) {
@@ -134,8 +135,12 @@ impl Scheduler {
     }
 
     fn start_bind(&mut self, name: String, uid: String, node: String, now: Instant) {
-        let args =
-            ExtenderBindingArgs { pod_name: name.clone(), pod_namespace: NAMESPACE.into(), pod_uid: uid.clone(), node };
+        let args = ExtenderBindingArgs {
+            pod_name: name.clone(),
+            pod_namespace: namespace_of(&name).into(),
+            pod_uid: uid.clone(),
+            node,
+        };
         let queue_timed_out = Rc::new(Cell::new(false));
         let (binder, timed_out) = (self.binder.clone(), queue_timed_out.clone());
         let queue_timeout = poll_fn(move |_| if timed_out.get() { Poll::Ready(()) } else { Poll::Pending });

@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use simulated_driver::cards::{CUDA_VERSION, DRIVER_VERSION};
+use simulated_driver::cards::{CUDA_VERSION, DRIVER_VERSION, has_nvlink};
 use simulated_driver::connection::{Connection, own_driver};
 use simulated_driver::devices;
 use simulated_driver::protocol::{DriverRequest, Events, GpuSnapshot, ProcessMemory};
@@ -17,6 +17,9 @@ type Device = usize;
 type NvmlResult<T = ()> = Result<T, Error>;
 
 const XID_CRITICAL_ERROR: u64 = 8;
+const P2P_CAPS_INDEX_NVLINK: c_uint = 2;
+const P2P_STATUS_OK: c_uint = 0;
+const P2P_STATUS_NOT_SUPPORTED: c_uint = 5;
 const NO_INSTANCE: c_uint = c_uint::MAX;
 
 #[derive(Clone, Copy)]
@@ -148,6 +151,11 @@ simulated_driver::export! {
     fn nvmlDeviceGetName(device: Device, out: *mut u8, length: c_uint) { put_text(out, length, &gpu(device)?.card.name) }
     fn nvmlDeviceGetMinorNumber(device: Device, out: *mut c_uint) { put(out, gpu(device)?.card.minor as c_uint) }
     fn nvmlDeviceGetMemoryAffinity(device: Device, _size: c_uint, out: *mut u64, _scope: c_uint) { gpu(device).and_then(|_| put(out, 1)) }
+    fn nvmlDeviceGetP2PStatus(first: Device, second: Device, capability: c_uint, out: *mut c_uint) {
+        let (first, second) = (gpu(first)?, gpu(second)?);
+        let is_linked = has_nvlink((first.index, &first.card), (second.index, &second.card));
+        put(out, if capability == P2P_CAPS_INDEX_NVLINK && is_linked { P2P_STATUS_OK } else { P2P_STATUS_NOT_SUPPORTED })
+    }
     fn nvmlDeviceGetComputeMode(device: Device, out: *mut c_uint) { gpu(device).and_then(|_| put(out, 0)) }
     fn nvmlDeviceGetMigMode(device: Device, current: *mut c_uint, pending: *mut c_uint) {
         gpu(device)?;

@@ -1,12 +1,15 @@
 //! Decides which [`NodeAction`]s one node needs, from its [`NodeFacts`] and the [`ClusterFacts`].
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use gpushare_api::{condition::Verdict, reason::KeeperReason};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::{
-    eviction::{self, AffectedPod, FailedCount},
+    eviction::{self, AffectedPod, Cause, FailedCount},
     facts::{NodeFacts, PodRole},
     keeper::Rollout,
     settings::NodeSettings,
@@ -28,7 +31,9 @@ pub struct ClusterFacts {
 pub enum NodeAction {
     /// Sets the keeper's label.
     LabelNode,
-    /// Deletes the GpuNode and removes the keeper's label.
+    /// Changes the labels that name the node's GPU models. `None` removes one.
+    LabelModels(BTreeMap<String, Option<String>>),
+    /// Deletes the GpuNode, or only its status, and removes the keeper's label.
     ReleaseNode,
     /// Removes the keeper's label, so that the keeper leaves and the driver can be unloaded.
     ReleaseDriver,
@@ -45,7 +50,7 @@ pub enum NodeAction {
         uid: String,
     },
     /// Evicts the pod, or tells it why not.
-    ClearFailedGpu(AffectedPod),
+    ClearGpu(AffectedPod),
 }
 
 impl NodeAction {
@@ -53,13 +58,15 @@ impl NodeAction {
     pub fn name(&self) -> &'static str {
         match self {
             Self::LabelNode => "LabelNode",
+            Self::LabelModels(_) => "LabelModels",
             Self::ReleaseNode => "ReleaseNode",
             Self::ReleaseDriver => "ReleaseDriver",
             Self::ReplaceKeeper { .. } => "ReplaceKeeper",
             Self::ReportKeeper(_) => "ReportKeeper",
             Self::ReportPluginGone => "ReportPluginGone",
             Self::ClearRejectedPod { .. } => "ClearRejectedPod",
-            Self::ClearFailedGpu(_) => "ClearFailedGpu",
+            Self::ClearGpu(AffectedPod { cause: Cause::Drain, .. }) => "DrainGpu",
+            Self::ClearGpu(_) => "ClearFailedGpu",
         }
     }
 }
@@ -76,6 +83,7 @@ pub fn decide(facts: &NodeFacts, cluster: &ClusterFacts, settings: &NodeSettings
     {
         actions.push(NodeAction::LabelNode);
     }
+    actions.extend(model_changes(&labels.models, facts).map(NodeAction::LabelModels));
     if !labels.enabled && !labels.keeper {
         return actions;
     }
@@ -106,8 +114,15 @@ pub fn decide(facts: &NodeFacts, cluster: &ClusterFacts, settings: &NodeSettings
             _ => {}
         }
     }
-    actions.extend(eviction::due(facts, cluster.gpus, settings, now).into_iter().map(NodeAction::ClearFailedGpu));
+    actions.extend(eviction::due(facts, cluster.gpus, settings, now).into_iter().map(NodeAction::ClearGpu));
     actions
+}
+
+fn model_changes(present: &BTreeMap<String, String>, facts: &NodeFacts) -> Option<BTreeMap<String, Option<String>>> {
+    let none = BTreeMap::new();
+    let wanted = facts.gpu_node.as_ref().filter(|_| facts.is_enabled()).map_or(&none, |node| &node.model_labels);
+    let labels = present.keys().chain(wanted.keys());
+    (present != wanted).then(|| labels.map(|label| (label.clone(), wanted.get(label).cloned())).collect())
 }
 
 fn is_reported(condition: Option<&Condition>, verdict: &Verdict) -> bool {
@@ -132,7 +147,11 @@ mod tests {
     };
 
     fn labelled(enabled: bool, keeper: bool, roles: &[PodRole]) -> NodeFacts {
-        NodeFacts { labels: Some(NodeLabels { enabled, keeper, driver_paused: false }), gpu_node: None, ..node(roles) }
+        NodeFacts {
+            labels: Some(NodeLabels { enabled, keeper, ..NodeLabels::default() }),
+            gpu_node: None,
+            ..node(roles)
+        }
     }
 
     /// The actions once the facts have held for `seconds`.
@@ -169,7 +188,8 @@ mod tests {
     #[test]
     fn the_keeper_releases_a_paused_driver_only_once_it_has_no_clients() {
         let paused = |has_label, roles: &[PodRole]| {
-            let labels = Some(NodeLabels { enabled: true, keeper: has_label, driver_paused: true });
+            let labels =
+                Some(NodeLabels { enabled: true, keeper: has_label, driver_paused: true, ..NodeLabels::default() });
             names(NodeFacts { labels, ..labelled(true, has_label, roles) })
         };
         assert_eq!(paused(true, &[Keeper(running("new"))]), ["ReleaseDriver"]);
@@ -190,6 +210,18 @@ mod tests {
         assert_eq!(names(reported(&[Keeper(running("old")), MpsClient])), ["WaitingForPods"]);
         assert_eq!(names(reported(&[Keeper(running("new"))])), [""; 0]);
         assert_eq!(decide(&reported(&[Keeper(running("old"))]), &Default::default(), &SETTINGS, Instant::now()), []);
+    }
+
+    #[test]
+    fn model_labels_follow_the_gpu_node_and_leave_with_it() {
+        let label = |name: &str| BTreeMap::from([(name.to_owned(), "2".to_owned())]);
+        let mut facts = node(&[]);
+        facts.gpu_node.as_mut().unwrap().model_labels = label("L4");
+        assert_eq!(model_changes(&label("L4"), &facts), None);
+        let replaced = [("A10".into(), None), ("L4".into(), Some("2".into()))];
+        assert_eq!(model_changes(&label("A10"), &facts), Some(replaced.into()));
+        facts.gpu_node = None;
+        assert_eq!(model_changes(&label("L4"), &facts), Some([("L4".into(), None)].into()));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Decides what happens to the pods of a GPU that stays failed. Nothing here does I/O.
+//! Decides what happens to the pods of a GPU that stays failed or is being drained. Nothing here does I/O.
 
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,16 @@ impl FailedCount {
     }
 }
 
-/// A pod whose GPU has been failed for long enough.
+/// Why a pod should leave its GPU.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Cause {
+    Failure,
+    /// As `Failure`, while [`FailedCount::pauses_eviction`].
+    FailureOfMany,
+    Drain,
+}
+
+/// A pod whose GPU is being drained, or has been failed for long enough.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AffectedPod {
     pub pod: Key,
@@ -39,23 +48,27 @@ pub struct AffectedPod {
     pub containers: Vec<String>,
     /// As events name it.
     pub gpu: String,
-    pub is_paused: bool,
+    pub cause: Cause,
 }
 
 pub fn due(facts: &NodeFacts, count: FailedCount, settings: &NodeSettings, now: Instant) -> Vec<AffectedPod> {
+    let Some(gpu_node) = &facts.gpu_node else { return Vec::new() };
+    let delay = Duration::from_secs(settings.evict_after_seconds);
     // Without its plugin, a GPU may have recovered unseen.
-    let gpu_node = facts.gpu_node.iter().filter(|gpu_node| settings.eviction && !gpu_node.plugin_is_gone);
-    let (delay, is_paused) = (Duration::from_secs(settings.evict_after_seconds), count.pauses_eviction(settings));
+    let stays_failed = |uuid: &String| {
+        settings.eviction
+            && !gpu_node.plugin_is_gone
+            && facts.failed_since.get(uuid).is_some_and(|since| now - *since >= delay)
+    };
+    let failure = if count.pauses_eviction(settings) { Cause::FailureOfMany } else { Cause::Failure };
+    let failed = gpu_node.failed.iter().filter(|(uuid, _)| stays_failed(uuid)).map(|gpu| (gpu, failure));
     let mut due: Vec<AffectedPod> = Vec::new();
-    for (uuid, gpu) in gpu_node.flat_map(|gpu_node| &gpu_node.failed) {
-        if facts.failed_since.get(uuid).is_none_or(|since| now - *since < delay) {
-            continue;
-        }
+    for ((uuid, gpu), cause) in failed.chain(gpu_node.draining.iter().map(|gpu| (gpu, Cause::Drain))) {
         for (uid, (pod, containers)) in &gpu.pods {
-            let is_next = facts.next_attempt.get(&(uid.clone(), is_paused)).is_none_or(|next| now >= *next);
+            let is_next = facts.next_attempt.get(&(uid.clone(), cause)).is_none_or(|next| now >= *next);
             if is_next && due.iter().all(|other| other.uid != *uid) {
                 let (pod, uid, containers) = (pod.clone(), uid.clone(), containers.clone());
-                due.push(AffectedPod { pod, uid, containers, gpu: format!("GPU {} ({uuid})", gpu.index), is_paused });
+                due.push(AffectedPod { pod, uid, containers, gpu: format!("GPU {} ({uuid})", gpu.index), cause });
             }
         }
     }
@@ -81,13 +94,16 @@ pub fn step(affected: &AffectedPod, pod: &Pod) -> Step {
     };
     let is_leaving = pod::has_ended(pod) || pod.metadata.deletion_timestamp.is_some();
     // A static pod names its Node as its controller.
-    let has_controller =
-        pod.owner_references().iter().any(|owner| owner.controller == Some(true) && owner.kind != "Node");
-    if pod.metadata.uid.as_ref() != Some(&affected.uid) || is_leaving || affected.containers.iter().all(is_done) {
+    let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true) && owner.kind != "Node");
+    let is_drain = affected.cause == Cause::Drain;
+    let is_unharmed = !is_drain && affected.containers.iter().all(is_done);
+    if pod.metadata.uid.as_ref() != Some(&affected.uid) || is_leaving || is_unharmed {
         Step::Nothing
-    } else if !has_controller {
+    } else if controller.is_none() {
         Step::Warn("no controller would replace it. Delete it and create it again to move it to another GPU")
-    } else if affected.is_paused {
+    } else if is_drain && controller.is_some_and(|owner| owner.kind == "DaemonSet") {
+        Step::Warn("it belongs to a DaemonSet. Delete it to move it to another GPU of this node")
+    } else if affected.cause == Cause::FailureOfMany {
         Step::Warn(
             "more of the cluster's GPUs are failed than the chart's eviction.maxFailedPercent allows, which may be a \
              false alarm. Delete it to move it to another GPU",
@@ -103,7 +119,7 @@ mod tests {
 
     use super::{
         super::{
-            facts::FailedGpu,
+            facts::GpuPods,
             fixtures::{SETTINGS, clock, node},
         },
         *,
@@ -114,7 +130,7 @@ mod tests {
     fn set_failed(facts: &mut NodeFacts, failed: bool, now: Instant) {
         let pods = [("uid".to_owned(), (Key::new("ns", "a"), vec!["main".to_owned()]))].into();
         facts.gpu_node.as_mut().unwrap().failed =
-            failed.then(|| ("GPU-0".into(), FailedGpu { index: 0, pods })).into_iter().collect();
+            failed.then(|| ("GPU-0".into(), GpuPods { index: 0, pods })).into_iter().collect();
         facts.observe(now);
     }
 
@@ -134,9 +150,19 @@ mod tests {
     fn a_pod_that_was_warned_of_a_pause_is_due_as_soon_as_that_ends() {
         let (at, mut facts) = (clock(), node(&[]));
         set_failed(&mut facts, true, at(0));
-        facts.next_attempt.insert(("uid".into(), true), at(1800));
+        facts.next_attempt.insert(("uid".into(), Cause::FailureOfMany), at(1800));
         assert_eq!(due(&facts, FailedCount { failed: 2, all: 2 }, &SETTINGS, at(60)), []);
-        assert!(!due(&facts, ONE_OF_TWO, &SETTINGS, at(60))[0].is_paused);
+        assert_eq!(due(&facts, ONE_OF_TWO, &SETTINGS, at(60))[0].cause, Cause::Failure);
+    }
+
+    #[test]
+    fn a_drain_begins_at_once_even_with_eviction_turned_off() {
+        let (at, mut facts) = (clock(), node(&[]));
+        set_failed(&mut facts, true, at(0));
+        let gpu_node = facts.gpu_node.as_mut().unwrap();
+        gpu_node.draining = std::mem::take(&mut gpu_node.failed);
+        let settings = NodeSettings { eviction: false, ..SETTINGS };
+        assert_eq!(due(&facts, ONE_OF_TWO, &settings, at(0))[0].cause, Cause::Drain);
     }
 
     #[test]
@@ -147,24 +173,27 @@ mod tests {
 
     #[test]
     fn only_a_pod_that_needs_the_gpu_and_would_be_replaced_is_evicted() {
-        let step_for = |changes: Value, is_paused| {
+        let step_for = |changes: Value, cause| {
             let owner = json!({"apiVersion": "", "kind": "ReplicaSet", "name": "", "uid": "", "controller": true});
             let mut pod = json!({"metadata": {"uid": "uid", "ownerReferences": [owner]}});
             json_patch::merge(&mut pod, &changes);
             let (uid, containers) = ("uid".into(), vec!["main".into()]);
-            let affected = AffectedPod { pod: Key::default(), uid, containers, gpu: String::new(), is_paused };
+            let affected = AffectedPod { pod: Key::default(), uid, containers, gpu: String::new(), cause };
             step(&affected, &serde_json::from_value(pod).unwrap())
         };
         let init = |exit_code| {
             let statuses = json!([{"name": "main", "state": {"terminated": {"exitCode": exit_code}}}]);
             json!({"spec": {"initContainers": [{"name": "main"}]}, "status": {"initContainerStatuses": statuses}})
         };
-        assert_eq!([json!({}), init(1)].map(|pod| step_for(pod, false)), [Step::Evict, Step::Evict]);
-        assert!(matches!(step_for(json!({}), true), Step::Warn(why) if why.contains("maxFailedPercent")));
-        let bare = step_for(json!({"metadata": {"ownerReferences": null}}), false);
+        assert_eq!([json!({}), init(1)].map(|pod| step_for(pod, Cause::Failure)), [Step::Evict, Step::Evict]);
+        assert!(
+            matches!(step_for(json!({}), Cause::FailureOfMany), Step::Warn(why) if why.contains("maxFailedPercent"))
+        );
+        let bare = step_for(json!({"metadata": {"ownerReferences": null}}), Cause::Failure);
         assert!(matches!(bare, Step::Warn(why) if why.contains("no controller")));
         for pod in [json!({"metadata": {"uid": "successor"}}), json!({"status": {"phase": "Failed"}}), init(0)] {
-            assert_eq!(step_for(pod, false), Step::Nothing);
+            assert_eq!(step_for(pod, Cause::Failure), Step::Nothing);
         }
+        assert_eq!(step_for(init(0), Cause::Drain), Step::Evict, "it still holds the GPU's memory");
     }
 }

@@ -6,10 +6,12 @@ use std::{collections::BTreeMap, time::Instant};
 
 use gpushare_api::{
     condition::{self, READY},
-    node::{GpuNodeStatus, Health, KEEPER_UP_TO_DATE},
+    gpu_model,
+    node::{Gpu, GpuNodeSpec, GpuNodeStatus, Health, KEEPER_UP_TO_DATE, Tenant},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
+use super::eviction::Cause;
 use crate::watch::Key;
 
 /// Why a pod matters to its node.
@@ -40,6 +42,8 @@ pub struct NodeLabels {
     pub keeper: bool,
     /// The GPU Operator is restarting or replacing the driver.
     pub driver_paused: bool,
+    /// Those that name a GPU model.
+    pub models: BTreeMap<String, String>,
 }
 
 /// From the node's GpuNode.
@@ -51,33 +55,50 @@ pub struct GpuNodeFacts {
     pub plugin_is_gone: bool,
     pub gpu_count: usize,
     /// By UUID.
-    pub failed: BTreeMap<String, FailedGpu>,
+    pub failed: BTreeMap<String, GpuPods>,
+    /// By UUID, the GPUs that are being drained. Blocked pods are left out: their replacements could land there again.
+    pub draining: BTreeMap<String, GpuPods>,
+    /// The labels that the Node should have for its GPUs' models.
+    pub model_labels: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct FailedGpu {
+pub struct GpuPods {
     pub index: u32,
     /// By the pod's UID: its name, and its containers that hold the GPU.
     pub pods: BTreeMap<String, (Key, Vec<String>)>,
 }
 
+impl GpuPods {
+    fn of<'a>(gpu: &Gpu, tenants: impl Iterator<Item = &'a Tenant>) -> (String, Self) {
+        let mut found = Self { index: gpu.index, pods: BTreeMap::new() };
+        for tenant in tenants {
+            let new = || (Key::new(&tenant.namespace, &tenant.pod), Vec::new());
+            found.pods.entry(tenant.pod_uid.clone()).or_insert_with(new).1.push(tenant.container.clone());
+        }
+        (gpu.uuid.clone(), found)
+    }
+}
+
 impl GpuNodeFacts {
-    pub fn of(status: &GpuNodeStatus) -> Self {
-        let failed = status.gpus.iter().filter(|gpu| gpu.health == Health::Failed).map(|gpu| {
-            let mut failed = FailedGpu { index: gpu.index, pods: BTreeMap::new() };
-            for tenant in &gpu.tenants {
-                let new = || (Key::new(&tenant.namespace, &tenant.pod), Vec::new());
-                failed.pods.entry(tenant.pod_uid.clone()).or_insert_with(new).1.push(tenant.container.clone());
-            }
-            (gpu.uuid.clone(), failed)
-        });
+    pub fn of(spec: &GpuNodeSpec, status: &GpuNodeStatus) -> Self {
+        let failed = status.gpus.iter().filter(|gpu| gpu.health == Health::Failed);
+        let draining = status.gpus.iter().filter(|gpu| spec.gpu(gpu.index).drain);
+        let mut models = BTreeMap::<_, u32>::new();
+        for label in status.gpus.iter().filter_map(|gpu| gpu_model::label(&gpu.model)) {
+            *models.entry(label).or_default() += 1;
+        }
         Self {
             ready: condition::find(&status.conditions, READY).cloned(),
             keeper_up_to_date: condition::find(&status.conditions, KEEPER_UP_TO_DATE).cloned(),
             is_open: status.is_open(),
             plugin_is_gone: status.plugin_is_gone(),
             gpu_count: status.gpus.len(),
-            failed: failed.collect(),
+            failed: failed.map(|gpu| GpuPods::of(gpu, gpu.tenants.iter())).collect(),
+            draining: draining
+                .map(|gpu| GpuPods::of(gpu, gpu.tenants.iter().filter(|t| t.blocked.is_none())))
+                .collect(),
+            model_labels: models.into_iter().map(|(label, count)| (label, count.to_string())).collect(),
         }
     }
 }
@@ -95,8 +116,8 @@ pub struct NodeFacts {
     pub keeper_ready_since: Option<Instant>,
     /// The UID of the keeper that is being deleted. It counts against the budget before the watch shows that.
     pub replacing: Option<String>,
-    /// For a pod on a failed GPU, by its UID and whether it could be evicted: when to attend to it again.
-    pub next_attempt: BTreeMap<(String, bool), Instant>,
+    /// For a pod that must leave its GPU, by its UID and the cause: when to attend to it again.
+    pub next_attempt: BTreeMap<(String, Cause), Instant>,
 }
 
 impl NodeFacts {
@@ -124,7 +145,11 @@ impl NodeFacts {
         for uuid in failed.keys() {
             self.failed_since.entry(uuid.clone()).or_insert(now);
         }
-        self.next_attempt.retain(|(uid, _), _| failed.values().any(|gpu| gpu.pods.contains_key(uid)));
+        let draining = self.gpu_node.as_ref().map_or(&none, |gpu_node| &gpu_node.draining);
+        self.next_attempt.retain(|(uid, cause), _| {
+            let gpus = if *cause == Cause::Drain { draining } else { failed };
+            gpus.values().any(|gpu| gpu.pods.contains_key(uid))
+        });
 
         // A plugin that has never served is not ready, and its GpuNode says why. One that hangs or is on a node that is
         // down is not ready either.

@@ -30,7 +30,7 @@ pub fn running(revision: &str) -> DaemonPod {
 pub fn node(roles: &[PodRole]) -> NodeFacts {
     let pods = roles.iter().enumerate().map(|(index, role)| (Key::new("ns", index.to_string()), role.clone()));
     NodeFacts {
-        labels: Some(NodeLabels { enabled: true, keeper: true, driver_paused: false }),
+        labels: Some(NodeLabels { enabled: true, keeper: true, ..NodeLabels::default() }),
         gpu_node: Some(GpuNodeFacts { is_open: true, gpu_count: 2, ..GpuNodeFacts::default() }),
         pods: pods.collect(),
         ..NodeFacts::default()

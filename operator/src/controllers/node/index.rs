@@ -8,7 +8,10 @@ use std::{
 
 use gpushare_api::{
     GpuNode,
-    names::{COMPONENT_LABEL, DRIVER_CLIENT_LABEL, ENABLED_LABEL, KEEPER_LABEL, MEMORY_RESOURCE, SIDECAR_RESOURCE},
+    names::{
+        COMPONENT_LABEL, DRIVER_CLIENT_LABEL, ENABLED_LABEL, KEEPER_LABEL, MEMORY_RESOURCE, MODEL_LABEL_PREFIX,
+        SIDECAR_RESOURCE,
+    },
     pod,
 };
 use k8s_openapi::api::{apps::v1::ControllerRevision, core::v1::Pod};
@@ -108,13 +111,15 @@ impl NodeIndex {
                 |label| metadata.labels.as_ref().and_then(|labels| labels.get(label)).is_some_and(|v| v == "true");
             let is_client = metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(DRIVER_CLIENT_LABEL));
             let driver_paused = is_client && !is_true(DRIVER_CLIENT_LABEL);
-            NodeLabels { enabled: is_true(ENABLED_LABEL), keeper: is_true(KEEPER_LABEL), driver_paused }
+            let models = metadata.labels.iter().flatten().filter(|(label, _)| label.starts_with(MODEL_LABEL_PREFIX));
+            let models = models.map(|(label, count)| (label.clone(), count.clone())).collect();
+            NodeLabels { enabled: is_true(ENABLED_LABEL), keeper: is_true(KEEPER_LABEL), driver_paused, models }
         });
         self.edit(key, |facts| facts.labels = labels);
     }
 
     pub fn set_gpu_node(&mut self, key: &Key, node: Option<&GpuNode>) {
-        let gpu_node = node.and_then(|node| node.status.as_ref()).map(GpuNodeFacts::of);
+        let gpu_node = node.and_then(|node| Some(GpuNodeFacts::of(&node.spec, node.status.as_ref()?)));
         self.edit(key, |facts| facts.gpu_node = gpu_node);
     }
 
@@ -151,7 +156,7 @@ impl NodeIndex {
 
     pub(super) fn postpone(&mut self, node: &Key, affected: &AffectedPod, delay: Duration) {
         if let Some(facts) = self.nodes.get_mut(node) {
-            facts.next_attempt.insert((affected.uid.clone(), affected.is_paused), Instant::now() + delay);
+            facts.next_attempt.insert((affected.uid.clone(), affected.cause), Instant::now() + delay);
         }
     }
 

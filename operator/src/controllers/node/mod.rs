@@ -4,7 +4,8 @@
 //!   is gone;
 //! - then deletes the GpuNode, if the node has lost its label `gpushare.dev/enabled`;
 //! - replaces outdated keepers within a budget, and writes the condition `KeeperUpToDate` (`keeper`);
-//! - evicts the pods of a GPU that stays failed (`eviction`);
+//! - evicts the pods of a GPU that stays failed or is being drained (`eviction`);
+//! - labels the node with its GPUs' models;
 //! - makes a GpuNode whose device plugin has gone say so;
 //! - deletes GPU pods that a kubelet rejected.
 //!
@@ -24,6 +25,6 @@ mod settings;
 pub use self::{
     index::{KEEPER_COMPONENT, NodeIndex, PLUGIN_COMPONENT},
     metrics::NodeMetrics,
-    reconciler::{NodeReconciler, set_keeper_label},
+    reconciler::{NodeReconciler, patch_labels},
     settings::NodeSettings,
 };

@@ -32,7 +32,7 @@ use tracing::{info, warn};
 
 use super::{
     actions::NodeAction,
-    eviction::{self, AffectedPod, Step},
+    eviction::{self, AffectedPod, Cause, Step},
     index::{NodeIndex, is_mps_client, is_ready, is_running},
 };
 use crate::{OPERATOR, controllers::runner, watch::Key, write};
@@ -44,6 +44,8 @@ const PAUSE_AFTER_ACTION: Duration = Duration::from_millis(100);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30 * 60);
 /// Between two attempts to evict a pod that its disruption budget protects.
 const EVICTION_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+/// The same during a drain, as in `kubectl drain`.
+const DRAIN_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const EVICTION_TIMEOUT: Duration = Duration::from_secs(20);
 /// Of the condition `Ready`. A write under the operator's usual name would remove `KeeperUpToDate`, and the reverse.
 const PLUGIN_GONE_MANAGER: &str = "gpushare-operator-plugin-gone";
@@ -93,11 +95,11 @@ impl NodeReconciler {
         let node = key.name.as_str();
         match action {
             NodeAction::LabelNode => set_keeper_label(&self.client, node, Some("true")).await,
+            NodeAction::LabelModels(changes) => patch_labels(&self.client, node, json!(changes)).await,
             NodeAction::ReleaseNode => {
                 ensure!(!self.pods_on(node).await?.iter().any(is_mps_client), "a share pod has just arrived");
                 info!(node, "releasing a node that is no longer enabled and has no share pods");
-                let gpu_nodes = Api::<GpuNode>::all(self.client.clone());
-                write::unless_gone(gpu_nodes.delete(node, &DeleteParams::default())).await?;
+                self.remove_gpu_node(node).await?;
                 set_keeper_label(&self.client, node, None).await
             }
             NodeAction::ReleaseDriver => {
@@ -114,8 +116,8 @@ impl NodeReconciler {
             }
             NodeAction::ReportKeeper(verdict) => self.write_keeper_condition(key, verdict).await,
             NodeAction::ReportPluginGone => self.report_plugin_gone(key).await,
-            NodeAction::ClearFailedGpu(affected) => {
-                let delay = timeout(EVICTION_TIMEOUT, self.clear_failed_gpu(node, &affected)).await??;
+            NodeAction::ClearGpu(affected) => {
+                let delay = timeout(EVICTION_TIMEOUT, self.clear_gpu(node, &affected)).await??;
                 self.index.lock().unwrap().postpone(key, &affected, delay);
                 Ok(())
             }
@@ -124,6 +126,16 @@ impl NodeReconciler {
                 self.delete_pod(&pod, uid).await
             }
         }
+    }
+
+    /// One with cordons or reservations only loses its status, since a node is also disabled for a driver upgrade.
+    async fn remove_gpu_node(&self, node: &str) -> anyhow::Result<()> {
+        let gpu_nodes = Api::<GpuNode>::all(self.client.clone());
+        if gpu_nodes.get_opt(node).await.context("read the GpuNode")?.is_some_and(|found| !found.spec.gpus.is_empty()) {
+            let patch = Patch::Merge(json!({"status": null}));
+            return write::unless_gone(gpu_nodes.patch_status(node, &write::as_operator(), &patch)).await;
+        }
+        write::unless_gone(gpu_nodes.delete(node, &DeleteParams::default())).await
     }
 
     /// Lists the node's pods from the API server. The watch may lag, and stopping the keeper would break any share pod.
@@ -159,12 +171,13 @@ impl NodeReconciler {
     }
 
     /// Returns how long to leave the pod alone.
-    async fn clear_failed_gpu(&self, node: &str, affected: &AffectedPod) -> anyhow::Result<Duration> {
-        let AffectedPod { pod: key, uid, gpu, .. } = affected;
+    async fn clear_gpu(&self, node: &str, affected: &AffectedPod) -> anyhow::Result<Duration> {
+        let AffectedPod { pod: key, uid, gpu, cause, .. } = affected;
+        let state = if *cause == Cause::Drain { "is being drained" } else { "stays failed" };
         let pods = Api::<Pod>::namespaced(self.no_retries.clone(), &key.namespace);
         let Some(pod) = pods.get_opt(&key.name).await.context("read the pod")? else { return Ok(REMINDER_INTERVAL) };
         let stays = |why| {
-            let note = format!("{gpu} of {node} stays failed. The pod is not evicted, because {why}.");
+            let note = format!("{gpu} of {node} {state}. The pod is not evicted, because {why}.");
             self.warn_pod(&pod, EventReason::GpuEvictionSkipped, note)
         };
         match eviction::step(affected, &pod) {
@@ -173,6 +186,11 @@ impl NodeReconciler {
             Step::Evict => {
                 let params = EvictParams { delete_options: Some(only(uid.clone())), ..EvictParams::default() };
                 match pods.evict(&key.name, &params).await {
+                    Err(error) if is_budget_refusal(&error) && *cause == Cause::Drain => {
+                        stays("its PodDisruptionBudget allows no disruption now. It is evicted once that changes")
+                            .await;
+                        return Ok(DRAIN_RETRY_INTERVAL);
+                    }
                     // By default a budget that is not met also protects pods that are not ready. These would never be.
                     Err(error) if is_budget_refusal(&error) && !is_ready(&pod) => {
                         self.delete_pod(key, uid.clone()).await?;
@@ -184,8 +202,7 @@ impl NodeReconciler {
                     }
                     outcome => drop(outcome.context("evict the pod")?),
                 }
-                let note =
-                    format!("{gpu} of {node} stays failed, so the pod is evicted for its controller to replace.");
+                let note = format!("{gpu} of {node} {state}, so the pod is evicted for its controller to replace.");
                 self.warn_pod(&pod, EventReason::GpuEvicted, note).await;
             }
         }
@@ -194,7 +211,7 @@ impl NodeReconciler {
 
     async fn warn_pod(&self, pod: &Pod, reason: EventReason, note: String) {
         info!(namespace = pod.metadata.namespace, pod = pod.metadata.name, "{note}");
-        let (type_, action) = (EventType::Warning, "ClearFailedGpu".into());
+        let (type_, action) = (EventType::Warning, "ClearGpu".into());
         let event = Event { type_, reason: reason.to_string(), action, note: Some(note), secondary: None };
         if let Err(error) = self.recorder.publish(&event, &pod.object_ref(&())).await {
             warn!(%error, "cannot write the event {reason}");
@@ -218,7 +235,12 @@ fn only(uid: String) -> DeleteParams {
 }
 
 /// `None` removes the label.
-pub async fn set_keeper_label(client: &Client, node: &str, value: Option<&str>) -> anyhow::Result<()> {
-    let patch = Patch::Merge(json!({"metadata": {"labels": {KEEPER_LABEL: value}}}));
+async fn set_keeper_label(client: &Client, node: &str, value: Option<&str>) -> anyhow::Result<()> {
+    patch_labels(client, node, json!({KEEPER_LABEL: value})).await
+}
+
+/// A label whose value is null is removed.
+pub async fn patch_labels(client: &Client, node: &str, labels: Value) -> anyhow::Result<()> {
+    let patch = Patch::Merge(json!({"metadata": {"labels": labels}}));
     write::unless_gone(Api::<Node>::all(client.clone()).patch_metadata(node, &write::as_operator(), &patch)).await
 }
