@@ -35,8 +35,10 @@ pub const COMPUTE_LIMIT_ANNOTATION: &str = "gpushare.dev/compute-limit-percent";
 /// Pod annotation, written at bind: a pod from the same template was shown to fault a GPU, so this one gets an MPS
 /// server of its own.
 pub const QUARANTINED_ANNOTATION: &str = "gpushare.dev/quarantined";
-/// Pod annotation: the node on which pods of lower priority were evicted for it.
+/// Pod annotation: the node on which pods were evicted for it.
 pub const NOMINATED_NODE_ANNOTATION: &str = "gpushare.dev/nominated-node";
+/// Pod annotation: the GPUs of that node that `kubectl gpushare defrag` holds for it, and when it last renewed that.
+pub const NOMINATED_GPUS_ANNOTATION: &str = "gpushare.dev/nominated-gpus";
 /// Pod annotation: when placement last made the scheduler retry the pending pod.
 pub const RETRY_ANNOTATION: &str = "gpushare.dev/retried-at";
 

@@ -2,7 +2,7 @@
 
 use clap::Parser;
 
-use crate::{cluster::Connection, doctor, gpu, terminal::Format, top};
+use crate::{cluster::Connection, defrag, doctor, gpu, terminal::Format, top};
 
 /// Shows who is on each GPU, diagnoses what is wrong, and manages single GPUs.
 #[derive(Parser)]
@@ -33,6 +33,11 @@ pub enum Command {
     Reserve(gpu::ReserveOptions),
     /// Let one GPU take pods of any namespace again
     Unreserve(gpu::Options),
+    /// Show the fewest pods to move so that a waiting pod fits, and with --apply, move them
+    ///
+    /// It moves only pods of a Deployment, ReplicaSet or StatefulSet, of no higher priority than the waiting pod, within
+    /// their disruption budgets, and only if another GPU has room for each.
+    Defrag(defrag::Options),
     /// Print a shell's completion script for kubectl-gpushare
     ///
     /// To complete `kubectl gpushare`, put a link to this program named kubectl_complete-gpushare on your PATH.

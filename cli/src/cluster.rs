@@ -80,6 +80,10 @@ impl Connection {
         Self { retries: false, ..self }
     }
 
+    pub fn names_a_namespace(&self) -> bool {
+        self.namespace.is_some() && !self.all_namespaces
+    }
+
     pub fn kubeconfig(&self) -> Result<Kubeconfig> {
         let read = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         read.context("cannot read the kubeconfig: set KUBECONFIG or pass --kubeconfig")

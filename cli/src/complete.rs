@@ -124,7 +124,7 @@ mod tests {
     #[tokio::test]
     async fn commands_flags_and_fixed_values_need_no_cluster() {
         for (line, answer) in [
-            ("", "top\ndoctor\ncordon\nuncordon\ndrain\nreserve\nunreserve\ncompletion\n:4\n"),
+            ("", "top\ndoctor\ncordon\nuncordon\ndrain\nreserve\nunreserve\ndefrag\ncompletion\n:4\n"),
             ("-n top do", "doctor\n:4\n"),
             ("top --wa", "--watch\n:4\n"),
             ("doctor --wa", ":4\n"),

@@ -1,12 +1,14 @@
 //! `kubectl gpushare`. It parses the command line (`arguments`), and reads what its user may from the API server
 //! (`cluster`). `top` and `doctor` turn that into a report with pure functions, and `terminal` prints it. Those two
-//! change nothing in the cluster. `gpu` has the commands that cordon, drain or reserve one GPU.
+//! change nothing in the cluster. `gpu` has the commands that cordon, drain or reserve one GPU, and `defrag`
+//! moves pods to make room for a waiting one.
 
 #![forbid(unsafe_code)]
 
 mod arguments;
 mod cluster;
 mod complete;
+mod defrag;
 mod doctor;
 mod eviction;
 mod gpu;
@@ -46,6 +48,7 @@ pub async fn run() -> anyhow::Result<ExitCode> {
         Command::Unreserve(gpu) => {
             gpu::set(&Cluster::connect(connection).await?, &gpu, &Change::Unreserve, output).await?
         }
+        Command::Defrag(options) => return defrag::run(connection, &options, output).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "kubectl-gpushare", &mut script);

@@ -156,6 +156,7 @@ def test_the_record_and_the_plan_cannot_be_changed(ns):
     ns.share("s", memory="2Gi")
     ns.pod("held", share="s", schedulingGates=[{"name": "example.com/hold"}])
     planned = [("planned-gpu", "GPU-1"), ("nominated-node", "node-1"), ("compute-limit-percent", "43")]
+    planned += [("nominated-gpus", "GPU-1@now")]
     for name, value in [("admitted", "{}"), ("admitted", None), *planned]:
         change = {"metadata": {"annotations": {f"gpushare.dev/{name}": value}}}
         assert f"gpushare.dev/{name} is written by gpushare" in refusal(ns.patch, "Pod", "held", change)

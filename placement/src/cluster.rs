@@ -19,6 +19,7 @@ use k8s_openapi::api::core::v1::{Namespace, Node, Pod, ResourceQuota};
 use kube::ResourceExt;
 
 use crate::{
+    defrag::hosts::Hosts,
     fit_error::FitError,
     gpu_capacity::{Demand, FitInput},
     node_capacity::{Fit, NodeCapacity},
@@ -52,6 +53,7 @@ pub struct ClusterState {
     /// By namespace, and then by the name of the ResourceQuota that has the label. The Namespace's own has no name.
     isolation_limits: HashMap<String, BTreeMap<Option<String>, u32>>,
     counts: ClusterCounts,
+    hosts: Hosts,
     revision: u64,
     /// The name of each node, by the [`NodeInfo::revision`] at which it last changed.
     edited: BTreeMap<u64, String>,
@@ -103,6 +105,7 @@ impl ClusterState {
     }
 
     pub fn set_node(&mut self, name: &str, node: Option<&Node>) {
+        self.hosts.set_node(name, node);
         let allocatable =
             node.map(|node| NodeAllocatable::of(node, &self.settings.whole_gpu_resource)).unwrap_or_default();
         if self.node_infos.get(name).map_or(&NodeAllocatable::default(), |node_info| &node_info.allocatable)
@@ -146,11 +149,13 @@ impl ClusterState {
     }
 
     pub fn set_pod(&mut self, key: &Key, pod: Option<&Pod>) {
+        self.hosts.set_pod(key, pod);
         let mut info = pod.and_then(|pod| PodInfo::of(pod, &self.settings.whole_gpu_resource));
         if let (Some(new), Some(old)) = (&mut info, self.pods.get(key))
             && (&new.uid, new.stage) == (&old.uid, Stage::Pending)
         {
-            new.nomination_expired = old.nomination_expired && new.nominated == old.nominated;
+            new.nomination_expired =
+                old.nomination_expired && (&new.nominated, &new.held_gpus) == (&old.nominated, &old.held_gpus);
             // A reservation survives a change to the pod. A Binding in flight does not: it names the pod's resource
             // version, so it will fail.
             if old.stage == Stage::Reserved || (old.stage, old.version) == (Stage::Sent, new.version) {
@@ -221,6 +226,10 @@ impl ClusterState {
         self.node_infos.get(node)
     }
 
+    pub fn hosts(&self) -> &Hosts {
+        &self.hosts
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = &String> {
         self.node_infos.keys()
     }
@@ -230,9 +239,14 @@ impl ClusterState {
     }
 
     pub fn fit_input<'a>(&'a self, request: &'a GpuRequest) -> FitInput<'a> {
+        self.fit_input_after(request, 0)
+    }
+
+    /// As it will be once the pod's namespace has isolated this many more GPUs.
+    pub(crate) fn fit_input_after<'a>(&'a self, request: &'a GpuRequest, newly_isolated: u32) -> FitInput<'a> {
         let labelled = self.isolation_limits.get(&request.namespace).and_then(|limits| limits.values().min());
         let limit = labelled.copied().or(self.settings.max_isolated_gpus);
-        let isolated = self.counts.isolated.get(&request.namespace).copied().unwrap_or(0);
+        let isolated = self.counts.isolated.get(&request.namespace).copied().unwrap_or(0) + newly_isolated;
         FitInput {
             request,
             pinned_gpus: request
@@ -252,6 +266,12 @@ impl ClusterState {
         for nominated_pod in
             node_info.nominated_pods.iter().take_while(|n| n.key != *key && n.request.priority >= request.priority)
         {
+            if let Some(held) = &nominated_pod.held_gpus {
+                let gpus = capacity.to_mut().gpus.iter_mut();
+                gpus.filter(|gpu| held.uuids.iter().any(|uuid| **uuid == *gpu.uuid))
+                    .for_each(|gpu| gpu.hold_for(nominated_pod));
+                continue;
+            }
             let input = self.fit_input(&nominated_pod.request);
             if let Ok(fit) = capacity.fit(input).or_else(|_| capacity.without(|pod| pod.terminating).fit(input)) {
                 capacity.to_mut().assign(nominated_pod, &fit);

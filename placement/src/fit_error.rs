@@ -39,13 +39,32 @@ impl FitError {
     /// give. The text has no figure that changes as pods come and go, since each new text costs a write to the pod and
     /// an event.
     pub fn explain(self, request: &GpuRequest, largest: u32) -> String {
+        let (cause, cure) = self.cause_and_cure(request, largest);
+        format!("node(s) where {cause} ({cure})")
+    }
+
+    /// With the caller's cure, which moves pods, in place of the usual one.
+    pub fn explain_with(self, request: &GpuRequest, cure: &str) -> String {
+        let cause = match self {
+            Self::Preempting => "pods are terminating".into(),
+            _ => self.cause_and_cure(request, 0).0,
+        };
+        format!("node(s) where {cause} ({cure})")
+    }
+
+    /// Whether taking pods off a GPU could cure it.
+    pub fn is_caused_by_pods(self) -> bool {
+        (Self::NoWholeGpu..=Self::IsolationLimit).contains(&self)
+    }
+
+    fn cause_and_cure(self, request: &GpuRequest, largest: u32) -> (String, String) {
         let GpuRequest { gib, whole, namespace, .. } = request;
         let models = || request.models.iter().map(|model| model.trim()).collect::<Vec<_>>().join(" or ");
         let models_field = match request.share {
             Some(_) => "the share's gpuModels".to_owned(),
             None => format!("the pod's annotation {GPU_MODELS_ANNOTATION}"),
         };
-        let (cause, cure): (String, String) = match self {
+        match self {
             Self::NotEnabled => ("gpushare offers no GPU".into(), format!("label GPU nodes {ENABLED_LABEL}=true")),
             Self::FixedMode => (
                 format!("the label {MODE_LABEL} allows no {}", if *gib > 0 { "shares" } else { "whole GPUs" }),
@@ -143,7 +162,6 @@ impl FitError {
             Self::OthersFirst => {
                 ("a waiting pod of higher priority goes first".into(), "this pod follows if room is left".into())
             }
-        };
-        format!("node(s) where {cause} ({cure})")
+        }
     }
 }

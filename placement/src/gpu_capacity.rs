@@ -87,6 +87,11 @@ impl GpuCapacity {
         self.assignments.push(assignment);
     }
 
+    /// Keeps every other pod off the GPU, whatever is on it.
+    pub(crate) fn hold_for(&mut self, pod: &Arc<PodInfo>) {
+        self.add(Assignment { pod: pod.clone(), gib: None, contexts: 0, blocked: false });
+    }
+
     /// The GPU as it will be once the pods for which `is_removed` is true are gone.
     pub fn without(&self, is_removed: impl Fn(&PodInfo) -> bool) -> Self {
         let mut gpu = Self {

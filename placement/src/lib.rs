@@ -5,10 +5,12 @@
 //!
 //! - [`node_capacity`] and [`gpu_capacity`] decide where a pod fits, and [`fit_error`] says why it does not.
 //! - [`preemption`] chooses the pods to evict for one of higher priority.
+//! - [`defrag`] chooses the pods to move to other GPUs, so that a waiting one fits.
 
 #![forbid(unsafe_code)]
 
 pub mod cluster;
+pub mod defrag;
 pub mod fit_error;
 pub mod gpu_capacity;
 pub mod node_capacity;

@@ -48,7 +48,7 @@ impl Budgets {
     }
 
     /// Whether `pod` may be evicted in addition to `others`. The API server evicts no pod that two budgets cover.
-    fn allow<'a>(&self, pod: &PodInfo, others: impl Iterator<Item = &'a Arc<PodInfo>>) -> bool {
+    pub(crate) fn allow<'a>(&self, pod: &PodInfo, others: impl Iterator<Item = &'a Arc<PodInfo>>) -> bool {
         let mut covering = self.covering(pod);
         let Some((selector, allowed)) = covering.next() else { return true };
         let spent = others.filter(|o| o.key.namespace == pod.key.namespace && selector.matches(&o.labels)).count();

@@ -4,7 +4,7 @@ The scheduler writes its own through the subresources binding and status, which 
 The API server checks this policy by itself, so it holds while the operator is down.
 */}}
 {{- $part := list . "pods" }}
-{{- $annotations := list "gpushare.dev/admitted" "gpushare.dev/preload" "gpushare.dev/planned-gpu" "gpushare.dev/nominated-node" "gpushare.dev/compute-limit-percent" "gpushare.dev/quarantined" }}
+{{- $annotations := list "gpushare.dev/admitted" "gpushare.dev/preload" "gpushare.dev/planned-gpu" "gpushare.dev/nominated-node" "gpushare.dev/nominated-gpus" "gpushare.dev/compute-limit-percent" "gpushare.dev/quarantined" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

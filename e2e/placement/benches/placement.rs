@@ -6,19 +6,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use gpushare_api::names::MEMORY_RESOURCE;
+use gpushare_api::names::{MEMORY_RESOURCE, WHOLE_RESOURCE};
 use gpushare_operator::{
     placement::{
+        advisor,
         cluster::ClusterState,
+        defrag::Planner,
         extender::{self, ExtenderArgs},
         preemption::Budgets,
         queue::PendingQueue,
     },
     watch::Key,
 };
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{
+    api::core::v1::Pod,
+    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::OwnerReference},
+};
 use placement_trials::objects::{bind, join, node, pod, start, with_priority};
 use serde_json::json;
 
@@ -37,8 +42,12 @@ struct Cluster {
 fn cluster(nodes: usize) -> Cluster {
     let (mut state, mut rng, mut some_pod) = (ClusterState::default(), Rng::with_seed(1), Pod::default());
     let nodes: Vec<_> = (0..nodes).map(|index| format!("gpu-pool-{index}.region.compute.internal")).collect();
+    let (api_version, kind) = ("apps/v1".into(), "ReplicaSet".into());
+    let owner = OwnerReference { api_version, kind, controller: Some(true), ..OwnerReference::default() };
     for name in &nodes {
-        let (node, gpu_node) = node(name, &[("NVIDIA H100 80GB HBM3", 78); 8]);
+        let (mut node, gpu_node) = node(name, &[("NVIDIA H100 80GB HBM3", 78); 8]);
+        let allocatable = node.status.get_or_insert_default().allocatable.get_or_insert_default();
+        allocatable.insert("pods".into(), Quantity("110".into()));
         state.set_node(name, Some(&node));
         state.set_gpu_node(name, Some(&gpu_node));
         for gpu in 0..8 {
@@ -47,6 +56,7 @@ fn cluster(nodes: usize) -> Cluster {
                 some_pod = join(pod, &format!("share-{}", rng.u32(0..100)), json!({}));
                 bind(&mut some_pod, name, &format!("{name}-{gpu}"));
                 start(&mut some_pod);
+                some_pod.metadata.owner_references = Some(vec![owner.clone()]);
                 state.set_pod(&Key::of(&some_pod.metadata), Some(&some_pod));
             }
         }
@@ -84,6 +94,18 @@ fn queue(cluster: &mut Cluster) -> Result<(PendingQueue, Duration)> {
     Ok((queue, started.elapsed()))
 }
 
+/// The time for one search for the pods whose move would empty a node, which locks the cache as a pass does.
+fn defrag_search(cluster: &mut Cluster) -> Result<Duration> {
+    let pod = pod("eight-gpus", &[(WHOLE_RESOURCE, 8)]);
+    let key = Key::of(&pod.metadata);
+    cluster.state.set_pod(&key, Some(&pod));
+    let (state, budgets, started) = (&cluster.state, &Budgets::default(), Instant::now());
+    let planner = Planner { cluster: state, budgets, obstacle: &|_| None, max_steps: advisor::MAX_STEPS };
+    let plan = planner.plan(state.pod(&key).context("the pod asks for no GPU")?, &cluster.nodes);
+    ensure!(plan.is_ok() || cluster.nodes.len() > 1_000, "no plan was found: {plan:?}");
+    Ok(started.elapsed())
+}
+
 fn answering(cluster: &Cluster, mut queue: PendingQueue, pod: &Pod) -> Result<impl FnMut() -> Result<()>> {
     let request = serde_json::to_vec(&ExtenderArgs { pod: pod.clone(), node_names: cluster.nodes.clone() })?;
     Ok(move || {
@@ -119,6 +141,7 @@ fn main() -> Result<()> {
     let mut met = true;
     let ((few, small_look), (many, large_look)) = (queue(&mut small)?, queue(&mut large)?);
     row("a pass over 100 waiting workloads (once)", [small_look, large_look]);
+    row("a search for pods to move (once)", [defrag_search(&mut small)?, defrag_search(&mut large)?]);
     for (name, fields, (few, many)) in [
         ("Pack", json!({}), Default::default()),
         ("Spread, gpuModels", json!({"placement": "Spread", "gpuModels": ["A100", "H100"]}), Default::default()),

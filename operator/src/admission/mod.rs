@@ -23,8 +23,8 @@ mod variables;
 
 use gpushare_api::{
     names::{
-        EVICTION_MARKER_RESOURCE, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, QUARANTINED_ANNOTATION,
-        RECORD_ANNOTATION, SHARE_LABEL,
+        EVICTION_MARKER_RESOURCE, NOMINATED_GPUS_ANNOTATION, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION,
+        QUARANTINED_ANNOTATION, RECORD_ANNOTATION, SHARE_LABEL,
     },
     pod,
     record::{AdmittedShare, Record},
@@ -77,7 +77,9 @@ pub fn admit(pod: &Pod, objects: &NamespaceObjects, settings: &Settings) -> Resu
     if shares_a_gpu || pod::requests(pod, &settings.whole_gpu_resource).next().is_some() {
         add_scheduling(spec, settings, &mut patch);
         // These are all that admission ever removes. A new pod has them only if it was copied from another pod.
-        for plan in [PLANNED_GPU_ANNOTATION, NOMINATED_NODE_ANNOTATION, QUARANTINED_ANNOTATION] {
+        for plan in
+            [PLANNED_GPU_ANNOTATION, NOMINATED_NODE_ANNOTATION, NOMINATED_GPUS_ANNOTATION, QUARANTINED_ANNOTATION]
+        {
             patch.remove(&["metadata", "annotations", plan]);
         }
     }

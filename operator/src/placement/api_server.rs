@@ -3,8 +3,8 @@
 use gpushare_api::{
     GpuNode,
     names::{
-        COMPUTE_LIMIT_ANNOTATION, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION, QUARANTINED_ANNOTATION,
-        RETRY_ANNOTATION,
+        COMPUTE_LIMIT_ANNOTATION, NOMINATED_GPUS_ANNOTATION, NOMINATED_NODE_ANNOTATION, PLANNED_GPU_ANNOTATION,
+        QUARANTINED_ANNOTATION, RETRY_ANNOTATION,
     },
     reason::EventReason,
 };
@@ -76,7 +76,7 @@ impl ApiServer {
 
     /// Records in the pod that room is being made for it on `node`. Returns its new resource version.
     pub async fn nominate(&self, pod: &PodInfo, node: &str) -> kube::Result<u64> {
-        let annotations = json!({NOMINATED_NODE_ANNOTATION: node});
+        let annotations = json!({NOMINATED_NODE_ANNOTATION: node, NOMINATED_GPUS_ANNOTATION: null});
         self.patch(&pod.key, json!({"resourceVersion": pod.version.to_string(), "annotations": annotations})).await
     }
 

@@ -79,14 +79,15 @@ pub fn filter(
         return ExtenderFilterResult { node_names: fitting, failed_and_unresolvable_nodes: FailedNodes::default() };
     }
     let reported_errors: BTreeSet<_> = refused.iter().map(|(_, error)| *error).collect();
-    let texts = reported_errors.iter().map(|error| (*error, error.explain(&request, largest))).collect();
-    queue.add(
-        &args.pod.metadata,
-        request,
-        refused.iter().map(|(node, _)| node.clone()).collect(),
-        reported_errors,
-        now,
-    );
+    let mut texts: BTreeMap<_, _> =
+        reported_errors.iter().map(|error| (*error, error.explain(&request, largest))).collect();
+    let nodes = refused.iter().map(|(node, _)| node.clone()).collect();
+    if let Some(cure) = queue.add(cluster, &args.pod.metadata, request.clone(), nodes, reported_errors, now)
+        && let Some((_, error)) = refused.iter().find(|(node, _)| *node == cure.node)
+        && (error.is_caused_by_pods() || *error == FitError::Preempting)
+    {
+        texts.insert(*error, error.explain_with(&request, &cure.text));
+    }
     ExtenderFilterResult { node_names: fitting, failed_and_unresolvable_nodes: FailedNodes { nodes: refused, texts } }
 }
 

@@ -7,11 +7,12 @@
 //! 1. [`cache`] feeds the watches into the [`cluster`] state of `gpushare_placement`, which decides where a pod fits.
 //! 2. `server` takes *filter* and *prioritize*, and [`extender`] answers them from that state.
 //! 3. A pod that fits nowhere enters the [`queue`]. `requeue` makes the scheduler retry it once there is room, or
-//!    evicts the victims that [`preemption`] chooses.
+//!    evicts the victims that [`preemption`] chooses. `advisor` finds the pods whose move would make room, for its reason.
 //! 4. [`bind`] reserves the GPUs and writes the Binding, in the order that `bind_lease` sets among replicas.
 //!
 //! Only `cache`, `server`, `requeue` and [`api_server`] touch the network.
 
+pub mod advisor;
 pub mod api_server;
 pub mod bind;
 mod bind_lease;
@@ -26,7 +27,7 @@ use std::{net::Ipv4Addr, sync::Arc};
 
 use anyhow::Context;
 pub use gpushare_placement::{
-    cluster, fit_error, gpu_capacity, node_capacity, node_info, pod_info, preemption, request,
+    cluster, defrag, fit_error, gpu_capacity, node_capacity, node_info, pod_info, preemption, request,
 };
 use kube::{Client, Config};
 use prometheus_client::registry::Registry;

@@ -14,9 +14,10 @@ use std::{
 use kube::core::ObjectMeta;
 
 use super::{
+    advisor::{Advisor, Cure},
     cluster::ClusterState,
     fit_error::FitError,
-    pod_info::{PodInfo, Stage},
+    pod_info::{HeldGpus, NOMINATION_TIMEOUT, PodInfo, Stage},
     preemption::{self, Budgets, Victims},
     request::GpuRequest,
 };
@@ -27,14 +28,14 @@ use crate::watch::Key;
 const FILTER_RESULT_LIFETIME: Duration = Duration::from_secs(2);
 /// How long a requeued pod keeps its place ahead of pods of lower priority.
 const QUEUE_POSITION_LIFETIME: Duration = Duration::from_secs(5);
-/// How long capacity stays reserved for a nominated pod. The pod may have become unschedulable for another reason.
-const NOMINATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to wait before retrying a preemption that the API server refused.
 const PREEMPTION_BACKOFF: Duration = Duration::from_secs(10);
 /// How long one preemption blocks another for the same pod. By then the watch shows its nomination and its victims.
 const PREEMPTION_DECISION_LIFETIME: Duration = Duration::from_secs(5);
 /// Room for one pod may suit thousands. Requeueing a few at a time lets the scheduler fill it first.
 const MAX_REQUEUES: usize = 8;
+/// How many replicas of one workload are told which pods to move. A plan makes room for only one.
+const MAX_ADVISED_REPLICAS: usize = 3;
 
 #[derive(Debug)]
 pub enum Step {
@@ -68,6 +69,8 @@ struct PendingPod {
     seen: bool,
     /// When preemption for it last failed.
     failed: Option<Instant>,
+    /// What *filter* said about moving pods.
+    reported_cure: Option<Cure>,
 }
 
 #[derive(Clone)]
@@ -84,10 +87,11 @@ pub struct PendingQueue {
     pods: HashMap<Key, PendingPod>,
     /// Each with a revision of the cluster state at which it fitted nowhere, or 0.
     workloads: HashMap<Arc<Workload>, u64>,
-    /// For each nominated pod that now fits on its node, since when.
-    has_room_since: HashMap<Key, Instant>,
+    /// For each nominated pod that now fits on its node, since when. For one with held GPUs, since they were last renewed.
+    has_room_since: HashMap<Key, (Instant, Option<Box<HeldGpus>>)>,
     /// By the pod's UID, when a preemption was last decided for it, and where. None: the scheduler chooses the node.
     preemptions: HashMap<String, (Instant, Option<String>)>,
+    advisor: Advisor,
 }
 
 impl PendingQueue {
@@ -95,21 +99,26 @@ impl PendingQueue {
         self.pods.len()
     }
 
-    pub fn add(
+    /// Returns what the pod's reason is to say about moving pods.
+    pub(super) fn add(
         &mut self,
+        cluster: &ClusterState,
         pod: &ObjectMeta,
         request: GpuRequest,
         mut nodes: Vec<String>,
         reported_errors: BTreeSet<FitError>,
         now: Instant,
-    ) {
+    ) -> Option<Cure> {
         nodes.sort_unstable();
+        let cure = self.advisor.cure(cluster, &Key::of(pod), &nodes);
         self.insert(
             Key::of(pod),
             pod.uid.clone().unwrap_or_default(),
             Workload { request, nodes, reported_errors: Some(reported_errors) },
+            cure.clone(),
             now,
         );
+        cure
     }
 
     /// Adds the pods that were pending when this process started. The scheduler may have kept running, and will not ask
@@ -121,16 +130,20 @@ impl PendingQueue {
                 pod.key.clone(),
                 pod.uid.clone(),
                 Workload { request: pod.request.clone(), nodes: nodes.clone(), reported_errors: None },
+                None,
                 now,
             );
         }
     }
 
-    fn insert(&mut self, key: Key, uid: String, workload: Workload, now: Instant) {
+    fn insert(&mut self, key: Key, uid: String, workload: Workload, reported_cure: Option<Cure>, now: Instant) {
         let workload =
             self.workloads.get_key_value(&workload).map_or_else(|| Arc::new(workload), |(known, _)| known.clone());
         self.workloads.entry(workload.clone()).or_default();
-        self.pods.insert(key, PendingPod { uid, workload, since: now, requeued: false, seen: false, failed: None });
+        self.pods.insert(
+            key,
+            PendingPod { uid, workload, since: now, requeued: false, seen: false, failed: None, reported_cure },
+        );
     }
 
     /// Notes that the pod was requeued at `at`, unless it has been refused again since.
@@ -183,6 +196,7 @@ impl PendingQueue {
     /// What to do now, the highest priority first, with at most one preemption. Call it again once the steps are done.
     pub fn steps(&mut self, cluster: &mut ClusterState, budgets: &Budgets, now: Instant) -> Vec<Step> {
         self.expire(cluster, now);
+        self.advisor.search(cluster, budgets, || pods_to_advise(&self.pods, cluster), now);
         let mut queue: Vec<_> = self.pods.iter().filter(|(_, pending)| !pending.requeued).collect();
         queue.sort_by_key(|(key, pending)| (Reverse(pending.workload.request.priority), pending.since, *key));
         let mut outcomes = HashMap::new();
@@ -214,7 +228,11 @@ impl PendingQueue {
                 _ if steps.len() == MAX_REQUEUES => {}
                 RetryResult::Fits | RetryResult::Preempts(..) => steps.push(Step::Requeue(pod)),
                 RetryResult::ReasonChanged => stale_reasons.push(Step::Requeue(pod)),
-                RetryResult::Unchanged => {}
+                RetryResult::Unchanged => {
+                    if pending.reported_cure != self.advisor.cure(cluster, key, &pending.workload.nodes) {
+                        stale_reasons.push(Step::Requeue(pod));
+                    }
+                }
             }
         }
         steps.into_iter().chain(stale_reasons).take(MAX_REQUEUES).collect()
@@ -273,6 +291,11 @@ impl PendingQueue {
             || self.pods.values().any(|pending| pending.requeued || !pending.seen || pending.failed.is_some())
     }
 
+    /// When [`Self::steps`] should next look for pods to move, even if nothing that it is woken for has changed.
+    pub fn next_search(&self) -> Option<Instant> {
+        self.advisor.next_search()
+    }
+
     fn expire(&mut self, cluster: &mut ClusterState, now: Instant) {
         self.pods.retain(|key, pending| {
             let is_recent = now - pending.since < QUEUE_POSITION_LIFETIME;
@@ -286,12 +309,34 @@ impl PendingQueue {
         self.preemptions.retain(|_, (at, _)| now - *at < PREEMPTION_DECISION_LIFETIME);
         self.workloads.retain(|workload, _| Arc::strong_count(workload) > 1);
         let has_room = |pod: &&Arc<PodInfo>| {
-            pod.reserved_node().is_some_and(|node| cluster.fit(&pod.key, cluster.fit_input(&pod.request), node).is_ok())
+            let fits = |node| cluster.fit(&pod.key, cluster.fit_input(&pod.request), node).is_ok();
+            pod.held_gpus.is_some() || pod.reserved_node().is_some_and(fits)
         };
-        let since = |key: &Key| (key.clone(), self.has_room_since.get(key).copied().unwrap_or(now));
-        self.has_room_since = cluster.nominated_pods().filter(has_room).map(|pod| since(&pod.key)).collect();
-        for (key, _) in self.has_room_since.extract_if(|_, since| now - *since > NOMINATION_TIMEOUT) {
+        let since = |pod: &Arc<PodInfo>| {
+            let known = self.has_room_since.get(&pod.key).filter(|(_, held)| *held == pod.held_gpus);
+            (pod.key.clone(), (known.map_or(now, |(since, _)| *since), pod.held_gpus.clone()))
+        };
+        self.has_room_since = cluster.nominated_pods().filter(has_room).map(since).collect();
+        for (key, _) in self.has_room_since.extract_if(|_, (since, _)| now - *since > NOMINATION_TIMEOUT) {
             cluster.set_nomination_expired(&key, true);
         }
     }
+}
+
+/// The first replicas, by name, of each workload that other pods may be in the way of. Each comes with its nodes.
+fn pods_to_advise<'a>(
+    pods: &'a HashMap<Key, PendingPod>,
+    cluster: &'a ClusterState,
+) -> Vec<(&'a Arc<PodInfo>, &'a [String])> {
+    let mut replicas: HashMap<_, Vec<_>> = HashMap::new();
+    for (key, PendingPod { workload, .. }) in pods {
+        let is_blocked = |errors: &BTreeSet<FitError>| errors.iter().any(|error| error.is_caused_by_pods());
+        if let Some(pod) = cluster.pod(key).filter(|_| workload.reported_errors.as_ref().is_none_or(is_blocked)) {
+            let first = replicas.entry(Arc::as_ptr(workload)).or_default();
+            first.push((pod, workload.nodes.as_slice()));
+            first.sort_by_key(|(pod, _)| &pod.key);
+            first.truncate(MAX_ADVISED_REPLICAS);
+        }
+    }
+    replicas.into_values().flatten().collect()
 }

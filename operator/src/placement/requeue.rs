@@ -28,16 +28,18 @@ pub async fn run(api: &ApiServer, cache: &Cache, metrics: &Metrics) {
     cache.until(CacheState::is_synced).await;
     loop {
         let began = Instant::now();
-        let (steps, revision, has_timers) = cache.write(|state| {
+        let (steps, revision, idle_time) = cache.write(|state| {
             state.dirty = false;
             let steps = state.queue.steps(&mut state.cluster, &state.budgets, Instant::now());
             metrics.waiting_pods.set(state.queue.count() as i64);
-            (steps, state.cluster.revision(), state.queue.has_timers())
+            let timer = state.queue.has_timers().then_some(TIMER_INTERVAL);
+            let search = state.queue.next_search().map(|at| at.saturating_duration_since(Instant::now()));
+            (steps, state.cluster.revision(), timer.into_iter().chain(search).min().unwrap_or(Duration::MAX))
         });
         let pause = MIN_INTERVAL.max(began.elapsed() * IDLE_TIME_PER_PASS);
         if steps.is_empty() {
             let change = cache.until(|state| state.dirty || state.cluster.revision() != revision);
-            let _ = timeout(if has_timers { TIMER_INTERVAL } else { Duration::MAX }, change).await;
+            let _ = timeout(idle_time, change).await;
         }
         for step in &steps {
             let work = async {
