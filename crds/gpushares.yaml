@@ -33,6 +33,9 @@ spec:
     - jsonPath: .status.summary
       name: Pods
       type: string
+    - jsonPath: .status.roomForPods
+      name: Room
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -172,14 +175,43 @@ spec:
               message: "must not be more than memory, which is the limit of the whole container: lower it or raise memory"
               rule: "!has(self.memory) || !has(self.memoryPerProcess) || type(self.memory) != string || type(self.memoryPerProcess) != string || !isQuantity(self.memory) || !isQuantity(self.memoryPerProcess) || !quantity(self.memoryPerProcess).isGreaterThan(quantity(self.memory))"
           status:
-            description: Which pods are on which GPU, and why any is waiting.
+            description: >-
+              Which pods are on which GPU, why any is waiting or refused, and how much room
+              is left.
             nullable: true
             properties:
+              blockedWorkloads:
+                description: >-
+                  Up to 10 workloads whose pods of this share are refused, or whose rolling
+                  update cannot finish.
+                items:
+                  properties:
+                    kind:
+                      description: The workload's kind, such as Deployment. A CronJob appears as its Jobs.
+                      type: string
+                    message:
+                      description: The cause in full, and its cure.
+                      type: string
+                    name:
+                      description: The workload's name.
+                      type: string
+                    reason:
+                      description: |-
+                        PodsRefused, RolloutStuck or QuotaExceeded. AwaitingRetry: the cause has gone, and the workload's controller
+                        has not tried again yet.
+                      type: string
+                  required:
+                  - kind
+                  - message
+                  - name
+                  - reason
+                  type: object
+                type: array
               conditions:
                 default: []
                 description: |-
-                  Ready is true when no pod of the share is waiting, on an unhealthy GPU, outside MPS or under an unsafe compute
-                  cap, and a GPU could take one.
+                  Ready is true when no pod of the share is refused, waiting, on an unhealthy GPU, outside MPS or under an unsafe
+                  compute cap, and a GPU could take one.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -229,14 +261,36 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              isolatedGpus:
+                description: "For a share with isolation: the GPUs that the namespace's shares keep from others."
+                nullable: true
+                properties:
+                  hard:
+                    description: The most that they may keep. Absent if there is no limit.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  used:
+                    description: How many they keep now.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                required:
+                - used
+                type: object
               largestFreeGib:
-                description: "While pods wait: the most memory that is free on one healthy GPU of a model that the share allows."
+                description: |-
+                  The most memory that a new pod of the share could get on one GPU now, whatever the quota. It leaves out GPUs
+                  that are unhealthy, cordoned or kept for others, and those that the share's settings rule out.
                 format: uint32
                 minimum: 0.0
                 nullable: true
                 type: integer
               largestPossibleGib:
-                description: "While pods wait: the most memory that a GPU of a model that the share allows could give if it were empty."
+                description: |-
+                  The most memory that a GPU of a model that the share allows could give if it were empty. It leaves out GPUs
+                  that are cordoned or reserved for another namespace.
                 format: uint32
                 minimum: 0.0
                 nullable: true
@@ -337,6 +391,47 @@ spec:
                   - usedMib
                   type: object
                 type: array
+              quota:
+                description: >-
+                  The namespace's ResourceQuota that has the least GPU memory left. Quotas with
+                  scopes are left out.
+                nullable: true
+                properties:
+                  hardGib:
+                    description: The most that they may ask for.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  name:
+                    description: The ResourceQuota's name.
+                    type: string
+                  usedGib:
+                    description: What all pods of the namespace ask for.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                required:
+                - hardGib
+                - name
+                - usedGib
+                type: object
+              roomForPods:
+                description: |-
+                  How many more pods of the share fit on the GPUs and in the quota now. Room on the GPUs is rounded down to 10,
+                  20, 50 or 100 pods. Other shares may take the same room. It is a few seconds old, and minutes in a large cluster.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
+              roomLimitedBy:
+                description: "What limits roomForPods: Gpus, Quota or IsolatedGpus."
+                enum:
+                - Gpus
+                - Quota
+                - IsolatedGpus
+                - null
+                nullable: true
+                type: string
               runningPods:
                 default: 0
                 description: The number of pods whose GPU containers have started.

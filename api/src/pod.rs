@@ -19,11 +19,14 @@ pub struct WaitingState {
 }
 
 impl WaitingState {
-    /// Messages quote users' text and are printed in a terminal, so this shortens them and replaces control characters.
     pub fn new(reason: &str, message: &str) -> Self {
-        let printable = message.chars().map(|c| if c.is_control() { ' ' } else { c });
-        Self { reason: reason.into(), message: printable.take(MAX_MESSAGE_CHARS).collect() }
+        Self { reason: reason.into(), message: printable(message) }
     }
+}
+
+/// Messages quote users' text and are printed in a terminal, so this shortens them and replaces control characters.
+pub fn printable(message: &str) -> String {
+    message.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_MESSAGE_CHARS).collect()
 }
 
 /// The causes in a scheduler's `PodScheduled` message. It leaves out the opening count of nodes, and the closing remarks
@@ -105,6 +108,17 @@ pub fn reads_compute_limit_annotation(variable: &EnvVar) -> bool {
 /// The container's setting of a variable. The last one wins.
 pub fn variable<'a>(container: &'a Container, name: &str) -> Option<&'a EnvVar> {
     container.env.iter().flatten().rfind(|variable| variable.name == name)
+}
+
+/// The plain init container that is running now, if it has a share.
+pub fn running_share_init(pod: &Pod) -> Option<&Container> {
+    let statuses = pod.status.as_ref()?.init_container_statuses.as_ref()?;
+    let is_running = |container: &Container| {
+        let status = statuses.iter().find(|status| status.name == container.name);
+        status.is_some_and(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()))
+    };
+    let mut sharing = requests(pod, crate::names::MEMORY_RESOURCE).map(|(container, _)| container);
+    sharing.find(|container| is_plain_init(pod, container) && is_running(container))
 }
 
 /// Whether the pod's phase is final.

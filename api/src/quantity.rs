@@ -24,7 +24,11 @@ const SUFFIXES: [(&str, f64); 15] = [
 
 /// The amount of `resource` in a list of requests or limits, in thousandths.
 pub fn millis(list: Option<&BTreeMap<String, Quantity>>, resource: &str) -> Option<u64> {
-    let text = list?.get(resource)?.0.as_str();
+    parse_millis(&list?.get(resource)?.0)
+}
+
+/// A quantity, in thousandths.
+pub fn parse_millis(text: &str) -> Option<u64> {
     let suffixed = SUFFIXES.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, *unit)));
     let (number, unit) = suffixed.unwrap_or((text, 1.0));
     Some((number.parse::<f64>().ok()? * unit * 1e3).round() as u64)

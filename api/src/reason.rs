@@ -77,6 +77,26 @@ pub enum ShareReadyReason {
     /// A pod has a CUDA process that bypasses MPS.
     OutsideMps,
     UnsafeComputeLimit,
+    /// Every GPU that is large enough is cordoned.
+    GpusCordoned,
+    /// Every GPU that is large enough and not cordoned is reserved for another namespace.
+    GpusReserved,
+    /// This and the next two are the [`WorkloadReason`] of the first blocked workload.
+    PodsRefused,
+    RolloutStuck,
+    QuotaExceeded,
+}
+
+/// Of an entry in a GpuShare's `status.blockedWorkloads`, which are listed in this order.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, Ord, PartialEq, PartialOrd)]
+pub enum WorkloadReason {
+    /// The API server refuses the workload's pods, for any cause but a full quota.
+    PodsRefused,
+    /// A rolling update's new pod needs the room, on the GPUs or in a quota, that the old ones keep until it is ready.
+    RolloutStuck,
+    QuotaExceeded,
+    /// What refused the pods has changed, and the controller has not tried again yet.
+    AwaitingRetry,
 }
 
 /// Of an entry in a GpuShare's `status.waiting`, where neither the scheduler nor the kubelet has given one.
@@ -89,6 +109,8 @@ pub enum WaitingReason {
     GpuUnhealthy,
     /// The pod runs, but its node's device plugin has not reported its GPU.
     NotReported,
+    /// The pod bypassed the scheduler, and got a GPU that is cordoned or kept for others.
+    GpuNotAllowed,
 }
 
 /// Of an event on a pod or a GpuNode.

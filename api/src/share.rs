@@ -31,6 +31,7 @@ const PROCESS_FITS_CONTAINER: &str = "!has(self.memory) || !has(self.memoryPerPr
     printcolumn = r#"{"name":"Waiting","type":"integer","jsonPath":".status.waitingPods"}"#,
     printcolumn = r#"{"name":"Outdated","type":"integer","jsonPath":".status.outdatedPods"}"#,
     printcolumn = r#"{"name":"Pods","type":"string","jsonPath":".status.summary"}"#,
+    printcolumn = r#"{"name":"Room","type":"integer","jsonPath":".status.roomForPods"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[x_kube(validation = Rule::new(PROCESS_FITS_CONTAINER)

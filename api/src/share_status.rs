@@ -12,15 +12,15 @@ use crate::{
 /// The most entries in each list of a status, which keeps it small however many pods the share has.
 pub const MAX_LISTED: usize = 50;
 
-/// Which pods are on which GPU, and why any is waiting.
+/// Which pods are on which GPU, why any is waiting or refused, and how much room is left.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuShareStatus {
     /// The generation of the spec that this status describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready is true when no pod of the share is waiting, on an unhealthy GPU, outside MPS or under an unsafe compute
-    /// cap, and a GPU could take one.
+    /// Ready is true when no pod of the share is refused, waiting, on an unhealthy GPU, outside MPS or under an unsafe
+    /// compute cap, and a GPU could take one.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -36,18 +36,77 @@ pub struct GpuShareStatus {
     /// The first few running pods at a glance, each with its node and the index of its GPU there.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub summary: String,
-    /// While pods wait: the most memory that is free on one healthy GPU of a model that the share allows.
+    /// The most memory that a new pod of the share could get on one GPU now, whatever the quota. It leaves out GPUs
+    /// that are unhealthy, cordoned or kept for others, and those that the share's settings rule out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub largest_free_gib: Option<u32>,
-    /// While pods wait: the most memory that a GPU of a model that the share allows could give if it were empty.
+    /// The most memory that a GPU of a model that the share allows could give if it were empty. It leaves out GPUs
+    /// that are cordoned or reserved for another namespace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub largest_possible_gib: Option<u32>,
+    /// How many more pods of the share fit on the GPUs and in the quota now. Room on the GPUs is rounded down to 10,
+    /// 20, 50 or 100 pods. Other shares may take the same room. It is a few seconds old, and minutes in a large cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub room_for_pods: Option<u32>,
+    /// What limits roomForPods: Gpus, Quota or IsolatedGpus.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub room_limited_by: Option<RoomLimit>,
+    /// The namespace's ResourceQuota that has the least GPU memory left. Quotas with scopes are left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quota: Option<MemoryQuota>,
+    /// For a share with isolation: the GPUs that the namespace's shares keep from others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub isolated_gpus: Option<IsolatedGpus>,
     /// The GPU containers of up to 50 running pods, those in trouble first. `kubectl gpushare top` lists them all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<RunningPod>,
     /// Up to 50 waiting pods.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting: Vec<WaitingPod>,
+    /// Up to 10 workloads whose pods of this share are refused, or whose rolling update cannot finish.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blocked_workloads: Vec<BlockedWorkload>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum RoomLimit {
+    #[default]
+    Gpus,
+    Quota,
+    IsolatedGpus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemoryQuota {
+    /// The ResourceQuota's name.
+    pub name: String,
+    /// What all pods of the namespace ask for.
+    pub used_gib: u32,
+    /// The most that they may ask for.
+    pub hard_gib: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct IsolatedGpus {
+    /// How many they keep now.
+    pub used: u32,
+    /// The most that they may keep. Absent if there is no limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hard: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct BlockedWorkload {
+    /// The workload's kind, such as Deployment. A CronJob appears as its Jobs.
+    pub kind: String,
+    /// The workload's name.
+    pub name: String,
+    /// PodsRefused, RolloutStuck or QuotaExceeded. AwaitingRetry: the cause has gone, and the workload's controller
+    /// has not tried again yet.
+    pub reason: String,
+    /// The cause in full, and its cure.
+    pub message: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]

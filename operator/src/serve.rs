@@ -34,6 +34,9 @@ pub struct Options {
     certificate_lifetime_seconds: u32,
     #[command(flatten)]
     nodes: NodeSettings,
+    /// The scheduler's setting of this name, which limits the room that an isolated share's status shows.
+    #[arg(long)]
+    max_isolated_gpus: Option<u32>,
     /// The port that the API server calls.
     #[arg(long, default_value_t = 10250)]
     webhook_port: u16,
@@ -47,7 +50,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = Client::try_from(config.clone()).context("set up the client for the API server")?;
     let mut registry = Registry::with_prefix("gpushare");
     let namespaces = Arc::new(NamespaceCache::new(&client));
-    let indexes = Indexes::new(client.default_namespace(), &options.admission.whole_gpu_resource, options.nodes);
+    let indexes = Indexes::new(
+        client.default_namespace(),
+        &options.admission.whole_gpu_resource,
+        options.nodes,
+        options.max_isolated_gpus,
+    );
     let (serving, certificate) = watch::channel(None);
     let (drain, draining) = watch::channel(false);
 

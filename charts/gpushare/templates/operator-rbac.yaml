@@ -19,6 +19,11 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpunodes], verbs: [list, watch]}
   - {apiGroups: [gpushare.dev], resources: [gpushares/status], verbs: [patch]}
+  # It finds refused pods and stuck rolling updates in workloads and FailedCreate events, and a team's limits in its
+  # quotas and its namespace's labels.
+  - {apiGroups: [apps], resources: [replicasets, statefulsets, daemonsets], verbs: [list, watch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events, resourcequotas, namespaces], verbs: [list, watch]}
   # The node controller sets the keeper's and the models' labels and the condition KeeperUpToDate, closes a GpuNode whose
   # plugin has gone, and deletes the GpuNode of a node that is no longer enabled.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}

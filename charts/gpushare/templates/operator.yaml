@@ -37,6 +37,9 @@ spec:
             - --eviction={{ dig "enabled" true $eviction }}
             - --evict-after-seconds={{ dig "afterSeconds" 30 $eviction | int }}
             - --max-failed-percent={{ dig "maxFailedPercent" 50 $eviction | int }}
+            {{- if not (kindIs "invalid" .Values.scheduler.maxIsolatedGpus) }}
+            - --max-isolated-gpus={{ .Values.scheduler.maxIsolatedGpus | int }}
+            {{- end }}
             - --certificate-lifetime-seconds={{ .Values.webhook.certificateLifetimeSeconds | int }}
             - {{ include "gpushare.operator.admission" . | fromYaml | toJson | print "--admission=" | quote }}
           env:

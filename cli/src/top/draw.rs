@@ -1,15 +1,22 @@
 //! Draws `top`'s bars and tables. Colour only repeats what the letters say.
 
 use console::{Color, Style};
-use gpushare_api::node::{Attachment, Health};
+use gpushare_api::{
+    node::{Attachment, Health, KeptBy, KeptFor},
+    share_status::RoomLimit,
+};
 
-use super::report::{ContainerRow, GpuRow, Overview};
+use super::{
+    report::{ContainerRow, GpuRow, Overview},
+    team::{BlockedRow, QuotaRow, ShareRow},
+};
 use crate::terminal::{plain, table, text};
 
 const BAR: u64 = 45;
 const USED: char = '█';
 const HELD: char = '░';
 const EXTERNAL: char = 'x';
+const KEPT: char = '-';
 const FREE: char = '·';
 const COLOURS: [Color; 5] = [Color::Cyan, Color::Yellow, Color::Magenta, Color::Green, Color::Blue];
 const LETTERS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
@@ -37,9 +44,10 @@ fn bar(gpu: &GpuRow) -> String {
         }
     }
     let taken = cells(held + u64::from(gpu.external_gib));
+    let unused = if gpu.available_gib < gpu.free_gib { KEPT } else { FREE };
     drawn
         + &text(
-            &String::from_iter((cells(held)..BAR).map(|cell| if cell < taken { EXTERNAL } else { FREE })),
+            &String::from_iter((cells(held)..BAR).map(|cell| if cell < taken { EXTERNAL } else { unused })),
             &Style::new().dim(),
         )
 }
@@ -56,7 +64,21 @@ fn gib(mib: Option<u64>) -> String {
     or_dash(mib.map(|mib| format!("{:.1}Gi", mib as f64 / 1024.0)))
 }
 
+/// Why the GPU is not open to every pod.
+fn kept(gpu: &GpuRow) -> Option<String> {
+    let closed = gpu.cordoned.then(|| if gpu.draining { "draining" } else { "cordoned" }.to_owned());
+    let owner = gpu.kept_for.as_ref().map(|KeptFor { namespace, share, by }| {
+        let share = share.as_ref().map(|share| format!("/{share}")).unwrap_or_default();
+        match by {
+            KeptBy::Reservation => format!("reserved for {namespace}{share}"),
+            KeptBy::Isolation => format!("isolated by {namespace}{share}"),
+        }
+    });
+    closed.into_iter().chain(owner).reduce(|closed, owner| format!("{closed}, {owner}"))
+}
+
 fn gpus(gpus: &[GpuRow]) -> String {
+    let any_kept = gpus.iter().any(|gpu| kept(gpu).is_some());
     let rows = gpus.iter().map(|gpu| {
         let mut health =
             format!("{:?}{}", gpu.health, gpu.message.as_ref().map_or(String::new(), |m| format!(": {m}")));
@@ -71,15 +93,18 @@ fn gpus(gpus: &[GpuRow]) -> String {
             Health::Healthy => Style::new().yellow(),
             _ => Style::new().red(),
         };
-        let (name, free) = (format!("{}/{}", gpu.node, gpu.index), format!("{}/{}Gi", gpu.free_gib, gpu.shareable_gib));
-        vec![
+        let (name, free) =
+            (format!("{}/{}", gpu.node, gpu.index), format!("{}/{}Gi", gpu.available_gib, gpu.shareable_gib));
+        let mut row = vec![
             plain(&name),
             plain(&gpu.model),
             bar(gpu),
             free,
             format!("{}/{}", gpu.contexts, gpu.max_contexts),
             text(&health, &style),
-        ]
+        ];
+        row.extend(any_kept.then(|| kept(gpu).map_or("-".into(), |kept| text(&kept, &Style::new().yellow()))));
+        row
     });
     let others = gpus.iter().flat_map(|gpu| &gpu.segments).any(|segment| segment.key.is_none());
     let mut legend =
@@ -88,6 +113,12 @@ fn gpus(gpus: &[GpuRow]) -> String {
         legend += &format!("  {EXTERNAL} outside shares");
     }
     let mut titles = header(&["GPU", "MODEL", "MEMORY", "FREE", "CONTEXTS", "HEALTH"]);
+    if gpus.iter().any(|gpu| gpu.available_gib < gpu.free_gib) {
+        legend += &format!("  {KEPT} kept");
+    }
+    if any_kept {
+        titles.extend(header(&["KEPT"]));
+    }
     titles[2] += &text(&format!(" {legend}"), &Style::new().dim());
     table(&[titles].into_iter().chain(rows).collect::<Vec<_>>())
 }
@@ -113,12 +144,42 @@ fn pod(entry: &ContainerRow) -> Vec<String> {
         text(&or_dash(entry.suggested_gib.map(|gib| format!("{gib}Gi"))), &alarm(is_tight)),
         or_dash(entry.compute_limit_percent.map(|percent| format!("{percent}%"))),
         match entry.quarantine {
+            _ if entry.blocked.is_some() => text("Blocked", &alarm(true)),
             Some(quarantine) => text(&format!("{quarantine:?}"), &alarm(true)),
             None => {
                 text(&or_dash(entry.mps.map(|mps| format!("{mps:?}"))), &alarm(entry.mps == Some(Attachment::Outside)))
             }
         },
     ]
+}
+
+fn share(share: &ShareRow) -> Vec<String> {
+    let room = share.room_for_pods.map(|pods| match (pods, share.room_limited_by) {
+        (_, Some(RoomLimit::Quota)) => format!("{pods} (quota)"),
+        (10.., Some(RoomLimit::IsolatedGpus)) => format!("{pods}+ (isolated GPUs)"),
+        (_, Some(RoomLimit::IsolatedGpus)) => format!("{pods} (isolated GPUs)"),
+        (10.., _) => format!("{pods}+"),
+        _ => pods.to_string(),
+    });
+    let message = share.message.as_ref().map(|message| plain(&format!(": {message}"))).unwrap_or_default();
+    vec![
+        plain(&share.namespace),
+        plain(&share.name),
+        format!("{}Gi", share.memory_gib),
+        or_dash(share.largest_free_gib.map(|gib| format!("{gib}Gi"))),
+        or_dash(room),
+        or_dash(share.reason.as_ref()) + &message,
+    ]
+}
+
+fn quota(quota: &QuotaRow) -> Vec<String> {
+    let QuotaRow { namespace, name, resource, used, hard } = quota;
+    vec![plain(namespace), plain(name), plain(resource), or_dash(used.as_ref()), plain(hard)]
+}
+
+fn blocked(BlockedRow { namespace, share, workload }: &BlockedRow) -> Vec<String> {
+    let why = text(&workload.reason, &Style::new().yellow()) + &plain(&format!(": {}", workload.message));
+    vec![plain(namespace), plain(&format!("{}/{}", workload.kind, workload.name)), plain(share), why]
 }
 
 pub fn report(report: &Overview) -> String {
@@ -146,6 +207,13 @@ pub fn report(report: &Overview) -> String {
         });
         sections.push(listing(&["NAMESPACE", "WAITING", "SHARE", "REASON"], rows.collect()));
     }
+    let team = &report.team;
+    let mut add = |titles: &[&str], rows: Vec<_>| sections.extend((!rows.is_empty()).then(|| listing(titles, rows)));
+    add(&["NAMESPACE", "WORKLOAD", "SHARE", "REASON"], team.blocked_workloads.iter().map(blocked).collect());
+    // For all namespaces, the bars already show the room.
+    let shares = team.shares.iter().filter(|_| report.namespace.is_some()).map(share);
+    add(&["NAMESPACE", "SHARE", "MEMORY", "LARGEST FREE", "ROOM FOR PODS", "STATUS"], shares.collect());
+    add(&["NAMESPACE", "QUOTA", "RESOURCE", "USED", "HARD"], team.quotas.iter().map(quota).collect());
     if !report.notes.is_empty() {
         sections.push(report.notes.iter().map(|note| plain(note) + "\n").collect());
     }
@@ -159,6 +227,7 @@ mod tests {
         GpuNode,
         node::{Gpu, GpuNodeStatus, Tenant},
     };
+    use serde_json::json;
 
     use super::*;
 
@@ -191,6 +260,29 @@ mod tests {
     fn the_bar_keeps_its_length_however_the_gpu_is_held() {
         for (shareable, count) in [(0, 0), (0, 2), (15, 20), (139, 48), (139, 139)] {
             assert_eq!(drawn(&with(shareable, &vec![("ours", Some(1), 700); count])).chars().count() as u64, BAR);
+        }
+    }
+
+    #[test]
+    fn a_gpu_that_is_kept_from_the_viewer_is_not_shown_as_free() {
+        let gpu = |index, kept_for| Gpu { index, shareable_gib: 15, free_gib: 15, kept_for, ..Gpu::default() };
+        let isolated = KeptFor { namespace: "theirs".into(), share: Some("s".into()), by: KeptBy::Isolation };
+        let settings = json!({"gpus": [{"index": 1, "reservedFor": "ours"}, {"index": 2, "drain": true}]});
+        let mut node = GpuNode::new("n", serde_json::from_value(settings).unwrap());
+        let gpus = vec![gpu(0, Some(isolated)), gpu(1, None), gpu(2, None), gpu(3, None)];
+        node.status = Some(GpuNodeStatus { gpus, ..GpuNodeStatus::default() });
+        let seen_by = |namespace| Overview::of_nodes(std::slice::from_ref(&node), Ok(Vec::new()), namespace);
+        let available = |namespace| Vec::from_iter(seen_by(namespace).gpus.iter().map(|gpu| gpu.available_gib));
+        assert_eq!((available(Some("ours")), available(None)), (vec![0, 15, 0, 15], vec![0, 0, 0, 15]));
+
+        let picture = strip_ansi_codes(&report(&seen_by(Some("ours")))).into_owned();
+        let expected = [
+            ("-", " 0/15Gi", "isolated by theirs/s"),
+            ("·", "15/15Gi", "reserved for ours"),
+            ("-", " 0/15Gi", "draining"),
+        ];
+        for (line, (fill, free, kept)) in picture.lines().skip(1).zip(expected) {
+            assert!(line.contains(&fill.repeat(45)) && line.contains(free) && line.ends_with(kept), "{line}");
         }
     }
 

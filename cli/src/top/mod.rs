@@ -1,9 +1,11 @@
-//! `kubectl gpushare top`. It reads pods and GpuNodes, or GpuShares if the user may not list GpuNodes. [`report`] turns
-//! them into rows, and [`draw`] into bars and tables. In a large cluster `live` first asks the plugins for their usage.
+//! `kubectl gpushare top`. It reads pods, GpuShares, ResourceQuotas and, if the user may list them, GpuNodes. [`report`]
+//! and `team` turn them into rows, and [`draw`] into bars and tables. In a large cluster `live` first asks the plugins
+//! for their usage.
 
 mod draw;
 mod live;
 mod report;
+mod team;
 
 use std::time::Duration;
 
@@ -11,7 +13,7 @@ use anyhow::{Result, bail};
 use console::{Style, Term, truncate_str};
 use tokio::time::sleep;
 
-use self::report::Overview;
+use self::{report::Overview, team::TeamRows};
 use crate::{
     cluster::{self, Cluster, ListError, all, named},
     pods,
@@ -81,6 +83,7 @@ fn fit(frame: &str, (rows, columns): (u16, u16)) -> String {
 async fn gather(cluster: &Cluster, node: Option<&str>) -> Result<Overview> {
     let namespace = (!cluster.all_namespaces).then(|| cluster.namespace());
     let pods = async |phases| cluster.list_where(cluster.in_scope(), all().fields(phases), pods::asks_for_gpu).await;
+    let shares = cluster.list(cluster.in_scope(), all()).await?;
     let mut report = match cluster.list(cluster.all_objects(), named(node)).await? {
         Ok(mut nodes) => {
             if let (Some(node), []) = (node, &nodes[..]) {
@@ -92,8 +95,8 @@ async fn gather(cluster: &Cluster, node: Option<&str>) -> Result<Overview> {
             report
         }
         Err(ListError::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),
-        Err(ListError::Forbidden) => match cluster.list(cluster.in_scope(), all()).await? {
-            Ok(shares) => Overview::of_shares(&shares, pods("status.phase!=Succeeded,status.phase!=Failed").await?),
+        Err(ListError::Forbidden) => match &shares {
+            Ok(shares) => Overview::of_shares(shares, pods("status.phase!=Succeeded,status.phase!=Failed").await?),
             Err(ListError::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),
             Err(ListError::Forbidden) => bail!(
                 "you may list neither GpuNodes nor the GpuShares of {}: pass -n with a namespace that you may view",
@@ -101,6 +104,17 @@ async fn gather(cluster: &Cluster, node: Option<&str>) -> Result<Overview> {
             ),
         },
     };
+    if node.is_none() {
+        let quotas = cluster.list(cluster.in_scope(), all()).await?;
+        for (rows, kind, is_missing) in
+            [("Shares", "GpuShares", shares.is_err()), ("Quotas", "ResourceQuotas", quotas.is_err())]
+        {
+            report
+                .notes
+                .extend(is_missing.then(|| format!("{rows} are left out, since you may not list {kind} here.")));
+        }
+        report.team = TeamRows::of(&shares.unwrap_or_default(), &quotas.unwrap_or_default());
+    }
     report.namespace = namespace.map(String::from);
     report.retain_node(node);
     Ok(report)

@@ -5,14 +5,17 @@ use std::collections::HashSet;
 use gpushare_api::{
     GpuNode, GpuShare,
     condition::{self, READY},
+    gpu_settings::GpuSettings,
     names::MEMORY_RESOURCE,
-    node::{Attachment, Gpu, Health, Mode, Quarantine},
+    node::{Attachment, Gpu, Health, KeptBy, KeptFor, Mode, Quarantine},
     pod::{self, WaitingState},
+    reason::WaitingReason,
 };
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 use serde::Serialize;
 
+use super::team::TeamRows;
 use crate::{cluster::Listed, pods};
 
 #[derive(Debug, Default, Serialize)]
@@ -22,6 +25,8 @@ pub struct Overview {
     pub gpus: Vec<GpuRow>,
     pub pods: Vec<ContainerRow>,
     pub waiting: Vec<WaitingRow>,
+    #[serde(flatten)]
+    pub team: TeamRows,
     /// Remarks on what is missing from the rows, and on nodes that take no pods.
     pub notes: Vec<String>,
 }
@@ -37,7 +42,13 @@ pub struct GpuRow {
     pub message: Option<String>,
     pub mode: Mode,
     pub shareable_gib: u32,
+    /// The memory that no container holds.
     pub free_gib: u32,
+    /// The same, but 0 if the GPU is cordoned, or kept from the namespace that is shown or from any with `-A`.
+    pub available_gib: u32,
+    pub cordoned: bool,
+    pub draining: bool,
+    pub kept_for: Option<KeptFor>,
     pub external_gib: u32,
     pub contexts: u32,
     pub max_contexts: u32,
@@ -75,6 +86,8 @@ pub struct ContainerRow {
     pub compute_limit_percent: Option<u32>,
     pub mps: Option<Attachment>,
     pub quarantine: Option<Quarantine>,
+    /// Why it may not start on this GPU.
+    pub blocked: Option<String>,
     #[serde(skip)]
     pub key: Option<usize>,
 }
@@ -98,12 +111,14 @@ impl Overview {
     /// For someone who may read GpuNodes.
     pub fn of_nodes(nodes: &[GpuNode], pending: Listed<Pod>, namespace: Option<&str>) -> Self {
         let mut report = Self::default();
-        for (node, status) in nodes.iter().filter_map(|node| Some((node.name_any(), node.status.as_ref()?))) {
+        for (node, spec, status) in
+            nodes.iter().filter_map(|node| Some((node.name_any(), &node.spec, node.status.as_ref()?)))
+        {
             if let Some(closed) = condition::find(&status.conditions, READY).filter(|_| !status.is_open()) {
                 report.notes.push(format!("{node} takes no new pods. {}", closed.message));
             }
             let first = report.gpus.len();
-            status.gpus.iter().for_each(|gpu| report.add_gpu(&node, gpu, namespace));
+            status.gpus.iter().for_each(|gpu| report.add_gpu(&node, gpu, spec.gpu(gpu.index), namespace));
             if status.plugin_is_gone() {
                 for row in report.gpus[first..].iter_mut().filter(|row| row.health == Health::Healthy) {
                     (row.health, row.message) = (Health::Starting, Some("unchecked until its plugin is back".into()));
@@ -117,10 +132,17 @@ impl Overview {
             Ok(pending) => report.waiting = pending.iter().filter_map(waiting).collect(),
             Err(_) => report.notes.push("Waiting pods are left out, since you may not list pods here.".into()),
         }
+        for container in &report.pods {
+            let Some(cause) = &container.blocked else { continue };
+            let is_its_pod = |row: &&mut WaitingRow| row.namespace == container.namespace && row.pod == container.pod;
+            if let Some(row) = report.waiting.iter_mut().find(is_its_pod) {
+                (row.reason, row.message) = (WaitingReason::GpuNotAllowed.to_string(), cause.clone());
+            }
+        }
         report
     }
 
-    fn add_gpu(&mut self, node: &str, gpu: &Gpu, namespace: Option<&str>) {
+    fn add_gpu(&mut self, node: &str, gpu: &Gpu, settings: GpuSettings, namespace: Option<&str>) {
         let (mut segments, first) = (Vec::new(), self.pods.len());
         for tenant in &gpu.tenants {
             let key = namespace.is_none_or(|name| name == tenant.namespace).then_some(self.pods.len() - first);
@@ -144,11 +166,20 @@ impl Overview {
                 compute_limit_percent: tenant.compute_limit_percent,
                 mps: tenant.limit_gib.and(Some(tenant.mps)),
                 quarantine: tenant.quarantine,
+                blocked: tenant.blocked.clone(),
                 key,
             }));
         }
         let Gpu { index, uuid, model, health, message, mode, shareable_gib, free_gib, .. } = gpu.clone();
         let Gpu { external_gib, contexts, max_contexts, recent_faults, faults_repeat, .. } = *gpu;
+        // Placement obeys the spec even while the node's plugin is down, and the status is out of date.
+        let cordoned = gpu.cordoned || settings.is_closed();
+        let is_admitted = settings.admits(namespace.unwrap_or_default());
+        let reserved =
+            settings.reserved_for.map(|namespace| KeptFor { namespace, share: None, by: KeptBy::Reservation });
+        let kept_for = gpu.kept_for.clone().or(reserved);
+        let is_open =
+            is_admitted && !cordoned && kept_for.as_ref().is_none_or(|kept| Some(kept.namespace.as_str()) == namespace);
         let node = node.into();
         self.gpus.push(GpuRow {
             node,
@@ -160,6 +191,10 @@ impl Overview {
             mode,
             shareable_gib,
             free_gib,
+            available_gib: if is_open { free_gib } else { 0 },
+            cordoned,
+            draining: settings.drain,
+            kept_for,
             external_gib,
             contexts,
             max_contexts,
@@ -213,7 +248,15 @@ impl Overview {
                 self.waiting.push(entry);
                 continue;
             }
-            let shared = pod::requests(pod, MEMORY_RESOURCE).map(|(container, gib)| (container, Some(gib)));
+            // An init container and those after it use the same memory in turn.
+            let init = pod::running_share_init(pod);
+            let holds_it = |container: &Container| match init {
+                Some(init) => init.name == container.name,
+                None => !pod::is_plain_init(pod, container),
+            };
+            let shared = pod::requests(pod, MEMORY_RESOURCE)
+                .filter(|(container, _)| holds_it(container))
+                .map(|(container, gib)| (container, Some(gib)));
             let whole = pod::containers(pod).filter(|container| pods::asks_for_whole_gpu(container));
             self.pods.extend(shared.chain(whole.map(|container| (container, None))).map(|(container, limit_gib)| {
                 ContainerRow {
@@ -238,7 +281,8 @@ impl Overview {
 }
 
 fn waiting(pod: &Pod) -> Option<WaitingRow> {
-    let WaitingState { reason, message } = pods::waiting_state(pod)?;
+    let WaitingState { reason, message } =
+        pods::waiting_state(pod).filter(|_| pod::running_share_init(pod).is_none())?;
     let (namespace, node) = (pod.namespace()?, pods::node(pod).map(String::from));
     Some(WaitingRow { namespace, pod: pod.name_any(), share: pods::share(pod), node, reason, message })
 }
@@ -259,6 +303,21 @@ mod tests {
             [0, 32, 931, 960, 3584, 4096].map(suggested_gib),
             [None, Some(1), Some(1), Some(2), Some(4), Some(5)]
         );
+    }
+
+    #[test]
+    fn a_pod_whose_init_container_uses_the_share_has_one_row_and_is_not_waiting() {
+        let sharing = |name| json!([{"name": name, "resources": {"limits": {MEMORY_RESOURCE: "3"}}}]);
+        for (phase, state, shown) in [("Pending", json!({"running": {}}), "build"), ("Running", json!({}), "model")] {
+            let pod = json!({
+                "metadata": {"name": "p", "namespace": "team"},
+                "spec": {"nodeName": "n", "initContainers": sharing("build"), "containers": sharing("model")},
+                "status": {"phase": phase, "initContainerStatuses": [{"name": "build", "state": state}]},
+            });
+            let report = Overview::of_shares(&[], Ok(vec![from_value(pod).unwrap()]));
+            assert_eq!(Vec::from_iter(report.pods.iter().map(|row| row.container.as_str())), [shown]);
+            assert!(report.waiting.is_empty());
+        }
     }
 
     #[test]

@@ -1,16 +1,15 @@
-//! What the share controller keeps of a GpuNode: each share container's GPU, and the most memory that one GPU could
-//! give.
+//! What the share controller keeps of a GpuNode: each share container's GPU, and what each GPU could give.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use gpushare_api::{
-    GpuShareSpec,
     compute_limit::Safety,
-    gpu_model,
     node::{Attachment, Gpu, GpuNodeStatus, Health, Mode, Tenant},
+    pod,
     share_status::RunningPod,
 };
 
+use super::room::GpuOffer;
 use crate::watch::Key;
 
 const PLUGIN_GONE: &str = "its node's device plugin has gone, so the health of its GPU is unknown";
@@ -22,54 +21,15 @@ pub struct ContainerGpu {
     pub gpu_index: u32,
     pub is_healthy: bool,
     pub plugin_is_gone: bool,
+    /// Why it may not start.
+    pub blocked: Option<String>,
     pub entry: RunningPod,
-}
-
-/// The most GiB that is free on one GPU, and the most that one could give if it were empty.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct LargestGib {
-    pub free: u32,
-    pub possible: u32,
-}
-
-impl LargestGib {
-    fn or(self, other: Self) -> Self {
-        Self { free: self.free.max(other.free), possible: self.possible.max(other.possible) }
-    }
-}
-
-/// The keys are model names, normalized by [`gpu_model`].
-#[derive(Debug, Default, PartialEq)]
-pub struct MemoryByModel(BTreeMap<String, LargestGib>);
-
-impl MemoryByModel {
-    pub fn of_all<'a>(nodes: impl Iterator<Item = &'a NodeGpus>) -> Self {
-        let mut memory = Self::default();
-        nodes.flat_map(|node| &node.memory.0).for_each(|(model, largest)| memory.add(model, *largest));
-        memory
-    }
-
-    /// `None` if no GPU is of a model that the share allows.
-    pub fn for_share(&self, share: &GpuShareSpec) -> Option<LargestGib> {
-        let wanted: Vec<_> = share.gpu_models.iter().map(|model| gpu_model::normalize(model)).collect();
-        let allowed = self.0.iter().filter(|(model, _)| gpu_model::matches(&wanted, model));
-        allowed.map(|(_, largest)| *largest).reduce(LargestGib::or)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    fn add(&mut self, model: &str, largest: LargestGib) {
-        let known = self.0.entry(model.into()).or_default();
-        *known = known.or(largest);
-    }
 }
 
 #[derive(Debug, Default)]
 pub struct NodeGpus {
     pub containers: HashMap<Key, Vec<ContainerGpu>>,
-    pub memory: MemoryByModel,
+    pub offers: Vec<GpuOffer>,
 }
 
 impl NodeGpus {
@@ -77,10 +37,7 @@ impl NodeGpus {
         let (mut node, plugin_is_gone) = (Self::default(), status.plugin_is_gone());
         for gpu in &status.gpus {
             if status.fixed_mode != Some(Mode::Whole) {
-                let has_room =
-                    gpu.health == Health::Healthy && gpu.mode != Mode::Whole && gpu.contexts < gpu.max_contexts;
-                let free = if has_room && status.is_open() { gpu.free_gib } else { 0 };
-                node.memory.add(&gpu_model::normalize(&gpu.model), LargestGib { free, possible: gpu.shareable_gib });
+                node.offers.push(GpuOffer::of(status, gpu));
             }
             for tenant in &gpu.tenants {
                 let Some(mut entry) = RunningPod::of(name, gpu, tenant) else { continue };
@@ -88,7 +45,8 @@ impl NodeGpus {
                 let (pod_uid, is_healthy) = (tenant.pod_uid.clone(), gpu.health == Health::Healthy);
                 let containers = node.containers.entry(Key::new(&tenant.namespace, &tenant.pod)).or_default();
                 containers.reserve_exact(1);
-                containers.push(ContainerGpu { pod_uid, gpu_index: gpu.index, is_healthy, plugin_is_gone, entry });
+                let (gpu_index, blocked) = (gpu.index, tenant.blocked.as_deref().map(pod::printable));
+                containers.push(ContainerGpu { pod_uid, gpu_index, is_healthy, plugin_is_gone, blocked, entry });
             }
         }
         node

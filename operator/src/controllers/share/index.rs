@@ -1,41 +1,67 @@
-//! The share controller's index. It takes changes to pods, GpuShares and GpuNodes. It returns the shares that need a
-//! reconcile, and each one's next status.
+//! The share controller's index. It takes changes to the watched objects. It returns the shares that need a reconcile,
+//! and each one's next status.
 //!
 //! A share's pods are kept in three sorted sets. A change to a pod moves one name, and a status reads only the first
 //! few of each set, so neither costs more in a share with thousands of pods.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     time::Duration,
 };
 
 use gpushare_api::{
     GpuNode, GpuShare, GpuShareSpec,
-    share_status::{GpuShareStatus, MAX_LISTED},
+    reason::WorkloadReason,
+    share_status::{BlockedWorkload, GpuShareStatus, MAX_LISTED},
 };
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::{
+    api::core::v1::{Event, Pod, ResourceQuota},
+    jiff::Timestamp,
+};
+use kube::core::ObjectMeta;
 
 use super::{
-    gpus::{ContainerGpu, MemoryByModel, NodeGpus},
+    blocked,
+    gpus::{ContainerGpu, NodeGpus},
+    namespace::{self, NamespaceLabels, NamespacePolicy, Quota},
     pod::SharePod,
+    refusal::RefusalInput,
+    room::{Capacity, GpuOffer, Room, RoomInput},
     status::{self, PodCounts, PodWithGpus, StatusInput, StoredShare},
-    usage_queue::UsageQueue,
+    workload::PodController,
+    workload_index::WorkloadIndex,
+    write_queue::WriteQueue,
 };
 use crate::{controllers::runner::Index, watch::Key};
 
 /// The shortest time between two writes of a status in which only memory use has changed.
 const USAGE_INTERVAL: Duration = Duration::from_secs(15);
+/// The same for a status in which only the room has changed.
+const ROOM_INTERVAL: Duration = Duration::from_secs(5);
+/// A rolling update that goes well also looks stuck for a moment, between an old pod's end and the new one's binding.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct ShareIndex {
     pods: HashMap<Key, SharePod>,
     nodes: HashMap<String, NodeGpus>,
+    unschedulable_nodes: HashSet<String>,
+    namespaces: HashMap<String, NamespaceEntry>,
     /// It also has the shares that were deleted while they still have pods.
-    shares: HashMap<Key, ShareEntry>,
-    memory: MemoryByModel,
-    memory_changed: bool,
+    shares: BTreeMap<Key, ShareEntry>,
+    /// For a namespace that has no limit of its own.
+    max_isolated_gpus: Option<u32>,
+    capacity: Capacity,
+    capacity_changed: bool,
     dirty: HashSet<Key>,
-    usage_queue: UsageQueue,
+    usage_queue: WriteQueue<10>,
+    room_queue: WriteQueue<2>,
+}
+
+#[derive(Default)]
+struct NamespaceEntry {
+    policy: NamespacePolicy,
+    workloads: WorkloadIndex,
 }
 
 #[derive(Default)]
@@ -48,6 +74,10 @@ struct ShareEntry {
     admitted: Vec<(GpuShareSpec, u32)>,
     /// When its status was last written.
     written: Option<Timestamp>,
+    /// As it was when its status was last built.
+    room: Room,
+    /// Since when one of its rolling updates has looked stuck.
+    stuck_since: Option<Timestamp>,
 }
 
 /// A status to write, and the UID of its share.
@@ -81,18 +111,24 @@ impl ShareEntry {
 }
 
 impl ShareIndex {
+    pub fn new(max_isolated_gpus: Option<u32>) -> Self {
+        Self { max_isolated_gpus, ..Self::default() }
+    }
+
     pub fn set_pod(&mut self, key: &Key, pod: Option<&Pod>) {
         let pod = pod.and_then(SharePod::of);
         if self.pods.get(key) == pod.as_ref() {
             return;
         }
         if let Some(old) = self.pods.remove(key) {
+            self.edit_namespace(&key.namespace, |namespace| namespace.workloads.count_pod(&old, -1));
             self.edit(Key::new(&key.namespace, old.share.name), |entry| {
                 entry.remove_pod(&key.name);
                 entry.count(&old.share.spec, -1);
             });
         }
         if let Some(pod) = pod {
+            self.edit_namespace(&key.namespace, |namespace| namespace.workloads.count_pod(&pod, 1));
             self.edit(Key::new(&key.namespace, &pod.share.name), |entry| entry.count(&pod.share.spec, 1));
             self.pods.insert(key.clone(), pod);
             self.classify(key);
@@ -103,21 +139,58 @@ impl ShareIndex {
         let new = node.and_then(|node| node.status.as_ref()).map(|status| NodeGpus::of(name, status));
         let (old, none) = (self.nodes.remove(name).unwrap_or_default(), NodeGpus::default());
         let now = new.as_ref().unwrap_or(&none);
-        self.memory_changed |= old.memory != now.memory;
+        self.capacity_changed |= old.offers != now.offers;
         let tenants = old.containers.keys().chain(now.containers.keys());
         let moved: Vec<_> = tenants.filter(|pod| old.containers.get(pod) != now.containers.get(pod)).cloned().collect();
         self.nodes.extend(new.map(|new| (name.to_owned(), new)));
         moved.iter().for_each(|pod| self.classify(pod));
     }
 
+    pub fn set_unschedulable(&mut self, node: &str, unschedulable: bool) {
+        let nodes = &mut self.unschedulable_nodes;
+        self.capacity_changed |= if unschedulable { nodes.insert(node.into()) } else { nodes.remove(node) };
+    }
+
     pub fn set_share(&mut self, key: &Key, share: Option<GpuShare>) {
         let share = share.map(|share| StoredShare {
+            changed: namespace::last_change(&share.metadata),
             uid: share.metadata.uid.unwrap_or_default(),
             generation: share.metadata.generation,
             spec: share.spec,
             status: share.status.unwrap_or_default(),
         });
         self.edit(key.clone(), |entry| entry.share = share);
+    }
+
+    pub fn set_workload<K: PodController>(&mut self, key: &Key, object: Option<&K>) {
+        let (id, new) = ((K::kind(&()).into_owned(), key.name.clone()), object.and_then(K::workload));
+        if self.namespaces.get(&key.namespace).and_then(|entry| entry.workloads.workloads.get(&id)) == new.as_ref() {
+            return;
+        }
+        self.mark_namespace(&key.namespace);
+        self.edit_namespace(&key.namespace, |namespace| match new {
+            Some(new) => namespace.workloads.workloads.insert(id, new),
+            None => namespace.workloads.workloads.remove(&id),
+        });
+    }
+
+    /// Takes an event with the reason `FailedCreate`.
+    pub fn set_event(&mut self, key: &Key, event: Option<&Event>) {
+        self.mark_namespace(&key.namespace);
+        self.edit_namespace(&key.namespace, |namespace| namespace.workloads.set_event(&key.name, event));
+    }
+
+    pub fn set_quota(&mut self, key: &Key, quota: Option<&ResourceQuota>) {
+        self.mark_namespace(&key.namespace);
+        self.edit_namespace(&key.namespace, |namespace| match quota {
+            Some(quota) => namespace.policy.quotas.insert(key.name.clone(), Quota::of(quota)),
+            None => namespace.policy.quotas.remove(&key.name),
+        });
+    }
+
+    pub fn set_namespace(&mut self, name: &str, metadata: Option<&ObjectMeta>) {
+        self.mark_namespace(name);
+        self.edit_namespace(name, |namespace| namespace.policy.labels = metadata.map(NamespaceLabels::of));
     }
 
     pub fn counts(&self, share: &Key) -> PodCounts {
@@ -131,18 +204,26 @@ impl ShareIndex {
 
     /// The share's status, if it is time to write it.
     pub fn next_update(&mut self, key: &Key, now: Timestamp) -> Option<StatusUpdate> {
+        let room = self.room(key, self.shares.get(key)?)?;
+        let blocked = self.blocked_workloads(key, &room, now);
+        self.shares.get_mut(key)?.room = room;
+
         let entry = self.shares.get(key)?;
         let share = entry.share.as_ref()?;
-        let status = status::build(&self.status_input(&key.namespace, entry, share), now);
+        let status = status::build(&self.status_input(&key.namespace, entry, share, blocked), now);
         if status == share.status {
             return None;
         }
-        if without_usage(&status) == without_usage(&share.status) {
-            if entry.written.is_some_and(|written| now < written + USAGE_INTERVAL) {
+        let (new, old) = (without_room(&status), without_room(&share.status));
+        let only_room = new == old;
+        if without_usage(new) == without_usage(old) {
+            let interval = if only_room { ROOM_INTERVAL } else { USAGE_INTERVAL };
+            if entry.written.is_some_and(|written| now < written + interval) {
                 self.dirty.insert(key.clone());
                 return None;
             }
-            if !self.usage_queue.take_turn(key) {
+            let has_turn = if only_room { self.room_queue.take_turn(key) } else { self.usage_queue.take_turn(key) };
+            if !has_turn {
                 return None;
             }
         }
@@ -151,7 +232,65 @@ impl ShareIndex {
         Some(StatusUpdate { uid, status })
     }
 
-    fn status_input<'a>(&'a self, namespace: &str, entry: &'a ShareEntry, share: &'a StoredShare) -> StatusInput<'a> {
+    fn room(&self, key: &Key, entry: &ShareEntry) -> Option<Room> {
+        let spec = &entry.share.as_ref()?.spec;
+        let first = entry.without_problem.iter().chain(&entry.with_problem).chain(&entry.waiting).next();
+        let first = first.and_then(|name| self.pod(&Key::new(&key.namespace, name)));
+        let current_gpu = first.as_ref().and_then(|(_, containers)| {
+            let container = containers.first()?;
+            self.offers(&container.entry.node).find(|(gpu, _)| gpu.index == container.gpu_index)
+        });
+        // Only a pod tells which of the share's `containers` are init containers, which take no room of their own.
+        let example = first.map(|(pod, _)| pod).filter(|pod| pod.share.spec.containers == spec.containers);
+        let policy = self.namespaces.get(&key.namespace).map(|namespace| &namespace.policy);
+        Some(self.capacity.room(RoomInput {
+            share: key,
+            spec,
+            containers: example.map_or(spec.containers.len().max(1) as u32, |pod| pod.containers),
+            current_gpu,
+            quota: policy.and_then(NamespacePolicy::memory_quota),
+            max_isolated_gpus: policy.and_then(NamespacePolicy::max_isolated_gpus).or(self.max_isolated_gpus),
+        }))
+    }
+
+    /// The node's GPUs, each with whether the node is schedulable.
+    fn offers(&self, node: &str) -> impl Iterator<Item = (&GpuOffer, bool)> {
+        let is_schedulable = !self.unschedulable_nodes.contains(node);
+        self.nodes.get(node).into_iter().flat_map(|node| &node.offers).map(move |gpu| (gpu, is_schedulable))
+    }
+
+    /// The list also changes as time passes, so a share that has any stays dirty.
+    fn blocked_workloads(&mut self, key: &Key, room: &Room, now: Timestamp) -> Vec<BlockedWorkload> {
+        let (Some(namespace), Some(ShareEntry { share: Some(share), stuck_since, .. })) =
+            (self.namespaces.get(&key.namespace), self.shares.get_mut(key))
+        else {
+            return Vec::new();
+        };
+        let has_stuck = |list: &[BlockedWorkload]| {
+            list.iter().any(|workload| workload.reason.parse() == Ok(WorkloadReason::RolloutStuck))
+        };
+        let input =
+            RefusalInput { name: &key.name, share, policy: &namespace.policy, index: &namespace.workloads, now };
+        let blocked = blocked::list(input, room, true);
+        if !blocked.is_empty() {
+            self.dirty.insert(key.clone());
+        }
+        *stuck_since = has_stuck(&blocked).then(|| stuck_since.unwrap_or(now));
+        let is_early = stuck_since.is_some_and(|since| now < since + STUCK_AFTER);
+        if is_early && !has_stuck(&share.status.blocked_workloads) {
+            blocked::list(input, room, false)
+        } else {
+            blocked
+        }
+    }
+
+    fn status_input<'a>(
+        &'a self,
+        namespace: &str,
+        entry: &'a ShareEntry,
+        share: &'a StoredShare,
+        blocked: Vec<BlockedWorkload>,
+    ) -> StatusInput<'a> {
         let find = |name: &'a String| {
             let (pod, containers) = self.pod(&Key::new(namespace, name))?;
             Some(PodWithGpus { name, pod, containers })
@@ -168,7 +307,8 @@ impl ShareIndex {
                 .filter_map(find)
                 .collect(),
             waiting: entry.waiting.iter().take(MAX_LISTED).filter_map(find).collect(),
-            memory: &self.memory,
+            room: &entry.room,
+            blocked,
         }
     }
 
@@ -183,7 +323,8 @@ impl ShareIndex {
     /// Puts a pod into the right one of its share's three sets.
     fn classify(&mut self, key: &Key) {
         let Some((pod, containers)) = self.pod(key) else { return };
-        let is_waiting = pod.waiting.is_some() || containers.is_empty();
+        let is_blocked = containers.iter().any(|container| container.blocked.is_some());
+        let is_waiting = pod.waiting.is_some() || containers.is_empty() || is_blocked;
         let has_problem = containers.iter().any(|container| container.entry.problem.is_some());
         self.edit(Key::new(&key.namespace, &pod.share.name), |entry| {
             entry.remove_pod(&key.name);
@@ -194,6 +335,21 @@ impl ShareIndex {
             };
             list.insert(key.name.clone());
         });
+    }
+
+    /// Marks every share of the namespace dirty.
+    fn mark_namespace(&mut self, name: &str) {
+        let shares = self.shares.range(Key::new(name, "")..).map(|(key, _)| key);
+        self.dirty.extend(shares.take_while(|key| key.namespace == name).cloned());
+    }
+
+    /// Changes a namespace's entry, and drops it if nothing is left in it.
+    fn edit_namespace<T>(&mut self, name: &str, edit: impl FnOnce(&mut NamespaceEntry) -> T) {
+        let entry = self.namespaces.entry(name.into()).or_default();
+        edit(entry);
+        if entry.workloads.is_empty() && entry.policy == NamespacePolicy::default() {
+            self.namespaces.remove(name);
+        }
     }
 
     /// Changes a share's entry and marks it dirty, or drops it if it has neither a GpuShare nor pods.
@@ -219,30 +375,34 @@ impl Index for ShareIndex {
     }
 
     fn take_dirty(&mut self) -> Vec<Key> {
-        if std::mem::take(&mut self.memory_changed) {
-            let old = std::mem::replace(&mut self.memory, MemoryByModel::of_all(self.nodes.values()));
+        if std::mem::take(&mut self.capacity_changed) {
+            self.capacity = Capacity::of(self.nodes.keys().flat_map(|node| self.offers(node)));
             for (key, entry) in &self.shares {
-                let Some(share) = &entry.share else { continue };
-                let shown = |memory: &MemoryByModel| {
-                    let free_is_shown = !entry.waiting.is_empty();
-                    let largest = memory.for_share(&share.spec);
-                    (
-                        memory.is_empty(),
-                        largest.map(|largest| (largest.possible, free_is_shown.then_some(largest.free))),
-                    )
-                };
-                if shown(&old) != shown(&self.memory) {
+                if self.room(key, entry).is_some_and(|room| room != entry.room) {
                     self.dirty.insert(key.clone());
                 }
             }
         }
-        self.dirty.extend(self.usage_queue.release().into_iter().filter(|key| self.shares.contains_key(key)));
+        let released = self.usage_queue.release().into_iter().chain(self.room_queue.release());
+        self.dirty.extend(released.filter(|key| self.shares.contains_key(key)));
         self.dirty.drain().collect()
     }
 }
 
-fn without_usage(status: &GpuShareStatus) -> GpuShareStatus {
-    let mut status = status.clone();
+fn without_room(status: &GpuShareStatus) -> GpuShareStatus {
+    GpuShareStatus {
+        // While pods wait, this is part of the cause.
+        largest_free_gib: status.largest_free_gib.filter(|_| status.waiting_pods > 0),
+        largest_possible_gib: None,
+        room_for_pods: None,
+        room_limited_by: None,
+        quota: None,
+        isolated_gpus: None,
+        ..status.clone()
+    }
+}
+
+fn without_usage(mut status: GpuShareStatus) -> GpuShareStatus {
     // A process outside MPS is also in `problem`.
     status.pods.iter_mut().for_each(|pod| (pod.used_mib, pod.peak_mib, pod.mps) = Default::default());
     status

@@ -1,4 +1,7 @@
-//! A share's status, from pods and GpuNodes as the watches deliver them.
+//! A share's status, from objects as the watches deliver them.
+
+mod refusals;
+mod room;
 
 use std::collections::HashSet;
 
@@ -13,21 +16,43 @@ use serde_json::{Value, from_value, json};
 /// The share `s` of 4 GiB, with an API server that stores each status that is due.
 struct Fixture {
     index: ShareIndex,
+    spec: Value,
+    /// The second at which the spec was written.
+    edited: i64,
     status: GpuShareStatus,
     second: i64,
 }
 
 impl Fixture {
     fn new() -> Self {
-        let mut fixture = Self { index: ShareIndex::default(), status: GpuShareStatus::default(), second: 0 };
+        let mut fixture = Self {
+            index: ShareIndex::default(),
+            spec: json!({"memory": "4Gi"}),
+            edited: 0,
+            status: GpuShareStatus::default(),
+            second: 0,
+        };
         fixture.deliver_status();
         fixture.gpu(json!({}), &[]);
         fixture
     }
 
     fn deliver_status(&mut self) {
-        let share = json!({"metadata": {"generation": 1}, "spec": {"memory": "4Gi"}, "status": self.status});
+        let metadata = json!({"generation": 1, "managedFields": [{"time": time(self.edited)}]});
+        let share = json!({"metadata": metadata, "spec": self.spec, "status": self.status});
         self.index.set_share(&Key::new("ns", "s"), Some(from_value(share).unwrap()));
+    }
+
+    fn edit(&mut self, changes: Value) {
+        json_patch::merge(&mut self.spec, &changes);
+        self.edited = self.second;
+        self.deliver_status();
+    }
+
+    fn quota(&mut self, used: u32, hard: u32, labels: Value) {
+        let gib = |amount: u32| json!({"requests.gpushare.dev/memory-gib": amount.to_string()});
+        let quota = json!({"metadata": {"labels": labels}, "status": {"used": gib(used), "hard": gib(hard)}});
+        self.index.set_quota(&Key::new("ns", "gpus"), Some(&from_value(quota).unwrap()));
     }
 
     fn pod(&mut self, name: &str, changes: Value) {
@@ -48,15 +73,24 @@ impl Fixture {
             json!({"namespace": "ns", "pod": pod, "podUid": pod, "container": "main", "limitGib": 4,
                    "usedMib": used, "peakMib": used, "processes": 1, "mps": mps})
         });
-        let mut gpu = json!({
-            "index": 0, "uuid": "GPU-0", "model": "A10", "memoryMib": 16384, "shareableGib": 15, "freeGib": 3,
-            "health": "Healthy", "mode": "Shared", "mps": "Active", "contexts": 0, "maxContexts": 48,
-            "tenants": tenants.collect::<Value>(),
-        });
+        let mut gpu = json!({"tenants": tenants.collect::<Value>()});
         json_patch::merge(&mut gpu, &changes);
+        self.gpus(&[gpu]);
+    }
+
+    fn gpus(&mut self, changes: &[Value]) {
+        let gpus = changes.iter().enumerate().map(|(index, changes)| {
+            let mut gpu = json!({
+                "index": index, "uuid": "GPU-0", "model": "A10", "memoryMib": 16384, "shareableGib": 15, "freeGib": 3,
+                "health": "Healthy", "mode": "Shared", "mps": "Active", "contexts": 0, "maxContexts": 48,
+            });
+            json_patch::merge(&mut gpu, changes);
+            gpu
+        });
+        let gpus: Value = gpus.collect();
         let open = json!({"type": "Ready", "status": "True", "reason": "", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
         let node: GpuNode =
-            from_value(json!({"metadata": {}, "spec": {}, "status": {"conditions": [open], "gpus": [gpu]}})).unwrap();
+            from_value(json!({"metadata": {}, "spec": {}, "status": {"conditions": [open], "gpus": gpus}})).unwrap();
         self.index.set_gpu_node("node", Some(&node));
     }
 
@@ -72,6 +106,23 @@ impl Fixture {
         self.writes_after(1);
         &self.status.conditions[0].reason
     }
+
+    #[track_caller]
+    fn assert_ready_says(&mut self, reason: &str, words: &str) {
+        assert_eq!(self.reason(), reason);
+        let ready = &self.status.conditions[0];
+        assert!(ready.message.contains(words), "{}", ready.message);
+        assert_eq!(ready.status == "True", ["NoPods", "PodsRunning"].contains(&reason));
+    }
+}
+
+fn time(second: i64) -> String {
+    Timestamp::from_second(second).unwrap().to_string()
+}
+
+fn tenant(namespace: &str, share: &str) -> Value {
+    json!({"namespace": namespace, "pod": "a", "podUid": "a", "container": "main", "share": share, "limitGib": 4,
+           "usedMib": 0, "peakMib": 0, "processes": 0, "mps": "Idle"})
 }
 
 #[test]
@@ -177,4 +228,36 @@ fn a_pod_is_not_shown_with_the_gpu_of_a_deleted_pod_of_its_name_and_leaves_when_
     assert_eq!(fixture.reason(), "NoPods");
     fixture.index.set_gpu_node("node", None);
     assert_eq!(fixture.reason(), "NoGpus");
+}
+
+#[test]
+fn a_pod_on_a_gpu_that_is_not_for_it_says_so() {
+    let mut fixture = Fixture::new();
+    let mut blocked = tenant("ns", "s");
+    blocked["blocked"] = "its GPU is kept for others".into();
+    fixture.pod("a", json!({}));
+    fixture.gpus(&[json!({"tenants": [blocked]})]);
+    fixture.assert_ready_says("PodsWaiting", "pod a is waiting: its GPU is kept for others");
+    assert_eq!(fixture.status.waiting[0].reason, "GpuNotAllowed");
+}
+
+#[test]
+fn a_pod_runs_while_its_init_container_uses_the_share_and_takes_room_once() {
+    let mut fixture = Fixture::new();
+    fixture.edit(json!({"containers": ["build", "main"]}));
+    let record = json!({"share": {"name": "s", "spec": fixture.spec}}).to_string();
+    let pod = json!({
+        "metadata": {"annotations": {"gpushare.dev/admitted": record}},
+        "spec": {"initContainers": [{"name": "build", "resources": {"limits": {"gpushare.dev/memory-gib": "4"}}}]},
+        "status": {
+            "initContainerStatuses": [{"name": "build", "state": {"running": {}}}],
+            "containerStatuses": [{"name": "main", "state": {"waiting": {"reason": "PodInitializing"}}}],
+        },
+    });
+    fixture.pod("a", pod);
+    let mut build = tenant("ns", "s");
+    build["container"] = "build".into();
+    fixture.gpus(&[json!({"freeGib": 11, "tenants": [build]})]);
+    assert_eq!(fixture.reason(), "PodsRunning");
+    assert_eq!((fixture.status.pods[0].container.as_str(), fixture.status.room_for_pods), ("build", Some(2)));
 }

@@ -1,4 +1,4 @@
-//! Rations the writes of statuses in which only usage figures have changed.
+//! Rations the writes of statuses in which only figures of usage or room have changed.
 //!
 //! Such a share waits here, and not in the controller's queue, so a share with any other change is never behind more
 //! than one batch of them.
@@ -8,10 +8,8 @@ use std::collections::{HashSet, VecDeque};
 use crate::watch::Key;
 
 /// The controller takes one batch a second.
-const WRITES_PER_BATCH: usize = 10;
-
 #[derive(Default)]
-pub struct UsageQueue {
+pub struct WriteQueue<const WRITES_PER_BATCH: usize> {
     waiting: VecDeque<Key>,
     is_waiting: HashSet<Key>,
     /// Those whose turn has come in this batch.
@@ -20,7 +18,7 @@ pub struct UsageQueue {
     spare: usize,
 }
 
-impl UsageQueue {
+impl<const WRITES_PER_BATCH: usize> WriteQueue<WRITES_PER_BATCH> {
     /// Begins a batch, and returns the shares whose turn has come.
     pub fn release(&mut self) -> Vec<Key> {
         let keys: Vec<_> = self.waiting.drain(..WRITES_PER_BATCH.min(self.waiting.len())).collect();
