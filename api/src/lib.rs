@@ -9,6 +9,7 @@
 //! - [`key`], [`quantity`] and [`gpu_model`]: objects' names, Kubernetes' amounts, and how models are matched.
 //! - [`pod`]: what a pod requests. [`record`] and [`plan`]: what admission and placement write into its annotations.
 //! - [`isolation`]: which pods may share a GPU. [`whole_gpus`]: which GPUs one container gets together.
+//! - [`workload`]: Deployments, Jobs and their like as one type. [`mistake`]: what the webhook and `doctor` warn of.
 //! - [`compute_limit`]: which compute limits are safe on which GPU. [`driver`]: which drivers can share one.
 //! - [`names`], [`condition`] and [`reason`]: labels, variables and paths, and the parts of conditions and events.
 //! - [`gpu`] and [`memory`]: the states of a GPU, and the amounts of memory that follow from a share's size.
@@ -31,6 +32,8 @@ pub mod isolation;
 #[cfg(feature = "kubernetes")]
 pub mod key;
 pub mod memory;
+#[cfg(feature = "kubernetes")]
+pub mod mistake;
 pub mod names;
 pub mod net;
 #[cfg(feature = "kubernetes")]
@@ -51,6 +54,8 @@ pub mod share_status;
 pub mod sidecar;
 pub mod size;
 pub mod whole_gpus;
+#[cfg(feature = "kubernetes")]
+pub mod workload;
 
 #[cfg(feature = "kubernetes")]
 pub use node::GpuNode;

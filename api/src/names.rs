@@ -23,6 +23,8 @@ pub const MAX_ISOLATED_GPUS_LABEL: &str = "gpushare.dev/max-isolated-gpus";
 
 /// Pod annotation, written by its user: the GPU models that it accepts, with commas between. A share's `gpuModels` wins.
 pub const GPU_MODELS_ANNOTATION: &str = "gpushare.dev/gpu-models";
+/// Pod annotation of kubectl's: the container that gets the share, unless something else says which.
+pub const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
 /// Pod annotation: the [`crate::record::Record`] of its admission.
 pub const RECORD_ANNOTATION: &str = "gpushare.dev/admitted";
 /// Pod annotation: the text of a share container's `/etc/ld.so.preload`.

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Container, EnvVar, Pod};
 
 use crate::{
     GpuShareSpec, gpu_model,
-    names::{COMPUTE_LIMIT_ANNOTATION, GPU_MODELS_ANNOTATION, PLANNED_GPU_ANNOTATION},
+    names::{COMPUTE_LIMIT_ANNOTATION, DEFAULT_CONTAINER_ANNOTATION, GPU_MODELS_ANNOTATION, PLANNED_GPU_ANNOTATION},
 };
 
 /// As in a share's `gpuModels`.
@@ -42,6 +42,19 @@ pub fn scheduling_cause(message: &str) -> &str {
 /// Every container of the pod, in the order in which the kubelet allocates devices.
 pub fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers))
+}
+
+/// The container that gets a share unless the share or the pod's resources name others: the one that the pod names as
+/// its default, else the first that is not a service mesh's proxy. A mesh puts its proxy first in the pod.
+pub fn default_container(pod: &Pod) -> Option<&Container> {
+    const MESH_PROXIES: [&str; 5] =
+        ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane", "envoy-sidecar"];
+    let regular = &pod.spec.as_ref()?.containers;
+    let named = pod.metadata.annotations.as_ref().and_then(|all| all.get(DEFAULT_CONTAINER_ANNOTATION));
+    containers(pod)
+        .find(|container| Some(&container.name) == named)
+        .or_else(|| regular.iter().find(|container| !MESH_PROXIES.contains(&container.name.as_str())))
+        .or(regular.first())
 }
 
 /// How many of an extended resource the container asks for.

@@ -113,6 +113,24 @@ pub enum WaitingReason {
     GpuNotAllowed,
 }
 
+/// Of a mistake in a manifest, as `doctor` reports it.
+#[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, PartialEq)]
+pub enum MistakeReason {
+    /// The share's label is not on the pod, or is misspelt.
+    LabelMisplaced,
+    ShareNotFound,
+    /// The resource is spelt like one of gpushare's, and is none of them.
+    UnknownResource,
+    ResourceNotOffered,
+    /// `CUDA_VISIBLE_DEVICES` leaves out a share's GPU.
+    GpuHidden,
+    MemoryTooSmall,
+    MemoryPerProcessTooSmall,
+    QuotaKeyIgnored,
+    /// A quota of GiB is written as bytes.
+    QuotaNotGib,
+}
+
 /// Of an event on a pod or a GpuNode.
 #[derive(Clone, Copy, Debug, Display, EnumString, Eq, IntoStaticStr, Ord, PartialEq, PartialOrd)]
 pub enum EventReason {

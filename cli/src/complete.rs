@@ -5,14 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Arg, CommandFactory, Parser};
 use gpushare_api::GpuNode;
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 use tokio::time::timeout;
 
 use crate::{
-    arguments::Arguments,
-    cluster::{Cluster, Listed, all},
-    gpu, pods,
+    arguments::{Arguments, Command},
+    cluster::{Cluster, Connection, Listed, all},
+    doctor, gpu,
     terminal::plain,
 };
 
@@ -21,6 +21,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// The last line of an answer says whether the shell may offer file names.
 const FILES: &str = ":0\n";
 const NO_FILES: &str = ":4\n";
+/// Nor may it add a space, since the word goes on.
+const NO_SPACE: &str = ":6\n";
 
 #[derive(Debug, PartialEq)]
 enum Wanted {
@@ -66,18 +68,22 @@ fn names<K: ResourceExt>(seen: Listed<K>) -> Vec<String> {
 }
 
 /// Names from the kubeconfig and the cluster that the `typed` words choose.
-async fn look_up(id: &str, typed: &[String]) -> Result<Vec<String>> {
+async fn look_up(id: &str, typed: &[String], current: &str) -> Result<Vec<String>> {
     let parse = |more: &[&str]| {
         Arguments::try_parse_from([PROGRAM].into_iter().chain(typed.iter().map(String::as_str)).chain(more.to_vec()))
     };
     // The line may still lack its command, or arguments that the command requires.
     let endings: [&[&str]; 4] = [&["top"], &["node/0"], &["--for=any"], &["node/0", "--for=any"]];
-    let connection = endings.into_iter().fold(parse(&[]), |parsed, more| parsed.or_else(|_| parse(more)))?.connection;
+    let Arguments { connection, command, .. } =
+        endings.into_iter().fold(parse(&[]), |parsed, more| parsed.or_else(|_| parse(more)))?;
+    if let (Command::Doctor(options), "object" | "name") = (command, id) {
+        return objects(connection, options.object.as_deref(), current).await;
+    }
     Ok(match id {
         "context" => connection.kubeconfig()?.contexts.into_iter().map(|named| named.name).collect(),
         "cluster" => connection.kubeconfig()?.clusters.into_iter().map(|named| named.name).collect(),
         "user" => connection.kubeconfig()?.auth_infos.into_iter().map(|named| named.name).collect(),
-        "namespace" | "reserved_for" | "node" | "gpu" | "pod" => {
+        "namespace" | "reserved_for" | "node" | "gpu" => {
             let cluster = Cluster::connect(connection).await?;
             match id {
                 "gpu" => {
@@ -85,12 +91,25 @@ async fn look_up(id: &str, typed: &[String]) -> Result<Vec<String>> {
                     nodes.iter().flatten().flat_map(gpu::names).collect()
                 }
                 "namespace" | "reserved_for" => names(cluster.list(cluster.all_objects::<Namespace>(), all()).await?),
-                "node" => names(cluster.list(cluster.all_objects::<GpuNode>(), all()).await?),
-                _ => names(cluster.list_where(cluster.in_scope::<Pod>(), all(), pods::asks_for_gpu).await?),
+                _ => names(cluster.list(cluster.all_objects::<GpuNode>(), all()).await?),
             }
         }
         _ => Vec::new(),
     })
+}
+
+/// What `doctor` can check: the names of the `kind` in the word before, those after `KIND/`, or pods and kinds.
+async fn objects(connection: Connection, kind: Option<&str>, current: &str) -> Result<Vec<String>> {
+    let (typed_kind, prefix) = match (kind, current.split_once('/')) {
+        (Some(kind), _) => (kind, String::new()),
+        (None, Some((kind, _))) => (kind, format!("{kind}/")),
+        (None, None) => ("pod", String::new()),
+    };
+    let Some(built_in) = doctor::built_in_kind(typed_kind) else { return Ok(Vec::new()) };
+    let names = doctor::names_of(&Cluster::connect(connection).await?, built_in).await?;
+    let offers_kinds = kind.is_none() && prefix.is_empty() && !current.is_empty();
+    let kinds = doctor::KINDS.iter().filter(|_| offers_kinds).map(|(kind, _)| kind.to_lowercase() + "/");
+    Ok(names.iter().map(|name| format!("{prefix}{name}")).chain(kinds).collect())
 }
 
 pub async fn for_kubectl(mut typed: Vec<String>) -> String {
@@ -103,12 +122,15 @@ pub async fn for_kubectl(mut typed: Vec<String>) -> String {
         (Wanted::Words(words), _) => words,
         (Wanted::Value(id), _) if id == "kubeconfig" => return FILES.into(),
         // An error in the middle of someone's typing would be worse than no answer.
-        (Wanted::Value(id), complete) => {
-            timeout(TIMEOUT, look_up(&id, &typed[..complete])).await.ok().and_then(Result::ok).unwrap_or_default()
-        }
+        (Wanted::Value(id), complete) => timeout(TIMEOUT, look_up(&id, &typed[..complete], &current))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or_default(),
     };
-    let lines = candidates.iter().filter(|word| word.starts_with(&current)).map(|word| plain(word) + "\n");
-    lines.chain([NO_FILES.into()]).collect()
+    let matching: Vec<_> = candidates.iter().filter(|word| word.starts_with(&current)).collect();
+    let directive = if matches!(matching[..], [only] if only.ends_with('/')) { NO_SPACE } else { NO_FILES };
+    matching.iter().map(|word| plain(word) + "\n").chain([directive.into()]).collect()
 }
 
 #[cfg(test)]
@@ -141,7 +163,7 @@ mod tests {
 
     #[test]
     fn names_are_looked_up_with_the_flags_before_them() {
-        assert_eq!(wanted(&words("doctor -n team"), ""), (Wanted::Value("pod".into()), 3));
+        assert_eq!(wanted(&words("doctor -n team"), ""), (Wanted::Value("object".into()), 3));
         assert_eq!(wanted(&words("cordon --dry-run"), ""), (Wanted::Value("gpu".into()), 2));
         assert_eq!(wanted(&words("top --context c -n"), ""), (Wanted::Value("namespace".into()), 3));
     }

@@ -12,6 +12,7 @@ mod defrag;
 mod doctor;
 mod eviction;
 mod gpu;
+mod out_of_memory;
 mod pods;
 mod terminal;
 mod top;

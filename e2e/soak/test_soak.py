@@ -103,7 +103,8 @@ def settle(ns, node, release):
     findings = wait_for(lambda: json.loads(kubectl("gpushare", "doctor", "--output=json")), "doctor to pass")[
         "findings"
     ]
-    assert {finding["reason"] for finding in findings if finding["status"] != "Ok"} <= {"RecentFaults"}
+    harmless = {"RecentFaults", "ReplicasOnOneGpu"}
+    assert {finding["reason"] for finding in findings if finding["status"] != "Ok"} <= harmless
     named = {event["involvedObject"]["name"] for event in ns.events("GpuQuarantined")}
     assert all(name.startswith("bad-faulter") for name in named), named
     idle = footprints()

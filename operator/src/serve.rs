@@ -15,7 +15,7 @@ use crate::{
     controllers::{Controllers, Indexes, node::NodeSettings},
     leader_election::LeaderElection,
     metrics, process, uninstall_check,
-    webhook::{self, CertificateRotation, NamespaceCache, Reviewer, TlsServer},
+    webhook::{self, CertificateRotation, NamespaceCache, OfferedResources, Reviewer, TlsServer},
 };
 
 /// How long a stopping replica goes on answering, while the API servers learn that it has left the Service.
@@ -61,7 +61,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     let lifetime = Duration::from_secs(options.certificate_lifetime_seconds.into());
     let rotation = CertificateRotation::new(&client, &options.pod_name, lifetime, &mut registry);
-    let reviewer = Reviewer { settings: *options.admission, namespaces: namespaces.clone(), indexes: indexes.clone() };
+    let resources = Arc::new(OfferedResources::default());
+    let reviewer = Reviewer {
+        settings: *options.admission,
+        namespaces: namespaces.clone(),
+        resources: resources.clone(),
+        indexes: indexes.clone(),
+    };
     let routes = webhook::routes(reviewer, &mut registry);
     let listener = process::listen(options.webhook_port).await?;
     let server = TlsServer { listener, certificate: certificate.clone(), draining };
@@ -81,6 +87,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tasks.spawn(rotation.run(serving));
     tasks.spawn(server.serve(routes).map(Ok));
     tasks.spawn(namespaces.follow().map(Ok));
+    tasks.spawn(resources.follow(client.clone()).map(Ok));
     tasks.spawn(indexes.clone().follow(client.clone()).map(Ok));
     let mut election = LeaderElection::new(config, OPERATOR, &options.pod_name)?;
     tokio::select! {

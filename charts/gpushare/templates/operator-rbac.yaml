@@ -10,6 +10,8 @@ rules:
   # Admission reads a pod's share, and fits the sidecar to the namespace's LimitRanges.
   - {apiGroups: [gpushare.dev], resources: [gpushares], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
+  # The webhook warns of a resource that no node offers.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   # Each replica publishes its CA in our own webhook configurations.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]

@@ -44,8 +44,21 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
   {{- include "gpushare.clusterMetadata" (list . "operator") | nindent 2 }}
-{{- /* Both fail open: a namespace, and a broken installation, can always be removed. */}}
+{{- /* All fail open: a manifest can always be applied, and a namespace or a broken installation removed. */}}
 webhooks:
+  {{- range include "gpushare.mistakes.webhooks" . | fromYamlArray }}
+  - name: {{ .name }}-mistakes.gpushare.dev
+    {{- include "gpushare.webhook.call" (list $ "/mistakes") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    rules:
+      {{- range .rules }}
+      - {{ merge . (dict "operations" (list "CREATE" "UPDATE") "apiVersions" (list "v1") "scope" "Namespaced") | toJson }}
+      {{- end }}
+    {{- with .conditions }}
+    matchConditions: {{ toJson . }}
+    {{- end }}
+  {{- end }}
   - name: share-deletion.gpushare.dev
     {{- include "gpushare.webhook.call" (list . "/share-deletion") | nindent 4 }}
     failurePolicy: Ignore

@@ -1,10 +1,12 @@
-//! Gathers everything that `doctor` checks. Apart from lists, that is the answer to one dry-run creation of a share
-//! pod.
+//! Gathers everything that `doctor` checks: lists, the answers to dry runs, and the ends of some logs.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use futures::future::try_join_all;
 use gpushare_api::{
     GpuNode, GpuShare,
-    names::{COMPONENT_LABEL, ENABLED_LABEL, MEMORY_RESOURCE, SHARE_LABEL},
+    key::Key,
+    names::{COMPONENT_LABEL, ENABLED_LABEL},
+    pod,
 };
 use k8s_openapi::{
     api::{
@@ -13,14 +15,22 @@ use k8s_openapi::{
     },
     jiff::Timestamp,
 };
-use kube::{ResourceExt, api::PostParams, core::Status};
-use serde_json::json;
+use kube::{ResourceExt, core::Status};
 
+use super::{
+    family::Family,
+    inventory::Inventory,
+    target::{Target, built_in_kind},
+    trials::{self, Resources},
+};
 use crate::{
     cluster::{Cluster, ListError, Listed, all, named},
+    out_of_memory::{self, OutOfMemory},
     pods,
 };
 
+/// How many of a named workload's pods are checked one by one.
+const MAX_TARGET_PODS: usize = 3;
 const CHART: &str = "app.kubernetes.io/name=gpushare";
 
 pub struct Facts {
@@ -34,13 +44,18 @@ pub struct Facts {
     /// The nodes with the label gpushare.dev/enabled, whatever its value.
     pub nodes: Listed<Node>,
     pub gpu_nodes: Listed<GpuNode>,
+    /// By namespace and name.
     pub shares: Listed<GpuShare>,
-    /// The Deployments whose pods join a share.
-    pub workloads: Vec<Deployment>,
-    pub target: Option<TargetPod>,
+    /// With a target, it has only the target's family.
+    pub inventory: Inventory,
+    pub resources: Resources,
+    /// By pod.
+    pub out_of_memory: Vec<OutOfMemory>,
+    pub target: Option<Target>,
+    pub target_pods: Vec<TargetPod>,
 }
 
-/// The pod that the command line names, with its warning events.
+/// A pod that the command line names, or one of the workload that it names, with its warning events.
 pub struct TargetPod {
     pub pod: Pod,
     pub events: Vec<Event>,
@@ -56,31 +71,44 @@ pub fn latest(events: &[Event], matches: impl Fn(&Event) -> bool) -> Option<&str
 }
 
 /// An event of the API events.k8s.io has no `lastTimestamp`, and counts its repeats in a series.
-fn last_seen(event: &Event) -> Option<Timestamp> {
+pub fn last_seen(event: &Event) -> Option<Timestamp> {
     let repeated = event.series.as_ref().and_then(|series| series.last_observed_time.as_ref());
     repeated.or(event.event_time.as_ref()).map(|time| time.0).or(event.last_timestamp.as_ref().map(|time| time.0))
 }
 
 impl Facts {
-    pub async fn gather(cluster: &Cluster, pod: Option<&str>) -> Result<Self> {
-        let target = match pod {
-            Some(name) => Some(target(cluster, name).await?),
-            None => None,
+    pub async fn gather(cluster: &Cluster, target: Option<Target>) -> Result<Self> {
+        let mut inventory = match &target {
+            Some(target) if target.is_pod() => named_pod(cluster, &target.name).await?,
+            Some(target) => named_workload(cluster, target).await?,
+            None => Inventory::gather(cluster, None).await?,
         };
-        let node = target.as_ref().and_then(|target| pods::node(&target.pod));
-        let joins_a_share = |workload: &Deployment| {
-            let labels = workload.spec.as_ref().and_then(|spec| spec.template.metadata.as_ref()?.labels.as_ref());
-            pod.is_none() && labels.is_some_and(|labels| labels.contains_key(SHARE_LABEL))
+        let target_pods = match (&target, &inventory.families[..]) {
+            (Some(_), [family]) => target_pods(cluster, family).await?,
+            _ => Vec::new(),
         };
-        let (deployments, chart_pods, probe, nodes, gpu_nodes, shares, workloads) = tokio::try_join!(
+        let is_pod = target.as_ref().is_some_and(Target::is_pod);
+        let node = target_pods.first().filter(|_| is_pod).and_then(|target| pods::node(&target.pod));
+        let (deployments, chart_pods, probe, nodes, gpu_nodes, mut shares) = tokio::try_join!(
             cluster.list(cluster.all_objects::<Deployment>(), all().labels(CHART)),
             cluster.list(cluster.all_objects(), all().labels(CHART)),
-            probe(cluster),
+            trials::share_pod(cluster),
             cluster.list(cluster.all_objects(), if node.is_some() { named(node) } else { all().labels(ENABLED_LABEL) }),
             cluster.list(cluster.all_objects(), named(node)),
-            cluster.list(cluster.in_scope(), all()),
-            cluster.list_where(cluster.in_scope(), all(), joins_a_share),
+            cluster.list(cluster.in_scope::<GpuShare>(), all()),
         )?;
+        let namespace = cluster.namespace();
+        ensure!(!probe.as_ref().is_err_and(|status| status.code == 404), "there is no namespace {namespace}: check -n");
+        shares.iter_mut().for_each(|shares| shares.sort_by_cached_key(|share| Key::of(&share.metadata)));
+
+        let mut resources = Resources::default();
+        let no_answer = ["failed calling webhook", "cannot create resource"];
+        if !probe.as_ref().is_err_and(|status| no_answer.iter().any(|words| status.message.contains(words))) {
+            resources = trials::resources(cluster, &inventory.families).await?;
+            trials::foresee_refusals(cluster, &mut inventory.families).await;
+        }
+        let all_pods = inventory.families.iter().flat_map(|family| &family.pods);
+        let out_of_memory = out_of_memory::find(cluster, all_pods, target.is_some()).await;
         let failed_creates = match deployments.iter().flatten().find_map(ResourceExt::namespace) {
             Some(namespace) => {
                 cluster.list(cluster.in_namespace(&namespace), all().fields("reason=FailedCreate")).await?
@@ -88,7 +116,7 @@ impl Facts {
             None => Err(ListError::Forbidden),
         };
         Ok(Self {
-            namespace: cluster.namespace().into(),
+            namespace: namespace.into(),
             deployments,
             chart_pods,
             failed_creates: failed_creates.unwrap_or_default(),
@@ -96,9 +124,25 @@ impl Facts {
             nodes,
             gpu_nodes,
             shares,
-            workloads: workloads.unwrap_or_default(),
+            inventory,
+            resources,
+            out_of_memory,
             target,
+            target_pods,
         })
+    }
+
+    pub fn shares_in(&self, namespace: &str) -> &[GpuShare] {
+        let shares = self.shares.as_deref().unwrap_or_default();
+        equal_range(shares, |share| share.metadata.namespace.as_deref().unwrap_or_default(), namespace)
+    }
+
+    pub fn share(&self, namespace: &str, name: &str) -> Option<&GpuShare> {
+        equal_range(self.shares_in(namespace), |share| share.metadata.name.as_deref().unwrap_or_default(), name).first()
+    }
+
+    pub fn out_of_memory_in(&self, pod: &Key) -> &[OutOfMemory] {
+        equal_range(&self.out_of_memory, |failure| &failure.pod, pod)
     }
 
     /// Why the pods of one of the chart's parts were last refused.
@@ -119,51 +163,72 @@ impl Facts {
             nodes: Err(ListError::Forbidden),
             gpu_nodes: Err(ListError::Forbidden),
             shares: Err(ListError::Forbidden),
-            workloads: Vec::new(),
+            inventory: Inventory::default(),
+            resources: Resources::default(),
+            out_of_memory: Vec::new(),
             target: None,
+            target_pods: Vec::new(),
         }
     }
 }
 
-async fn target(cluster: &Cluster, name: &str) -> Result<TargetPod> {
-    let namespace = cluster.namespace();
-    let pod: Pod =
-        cluster.ask(cluster.in_namespace(namespace).get(name)).await?.map_err(|status| match status.code {
-            404 => {
-                anyhow!(
-                    "the namespace {namespace} has no pod {name}: check -n, or leave the name out to check all else"
-                )
-            }
-            _ => anyhow!(status.message),
-        })?;
-    let about_it = format!("type=Warning,involvedObject.uid={}", pod.uid().unwrap_or_default());
-    let events = cluster.list(cluster.in_namespace(namespace), all().fields(&about_it)).await?.unwrap_or_default();
-    Ok(TargetPod { pod, events })
+/// The items that have `wanted` as their key, in a list that is sorted by it.
+fn equal_range<'a, T, K: Ord + ?Sized>(items: &'a [T], key: impl Fn(&T) -> &K, wanted: &K) -> &'a [T] {
+    &items[items.partition_point(|item| key(item) < wanted)..items.partition_point(|item| key(item) <= wanted)]
 }
 
-/// Creates a share pod as a dry run, since only the API server can tell whether it reaches the webhook. The pod is made
-/// to pass restricted Pod Security and quotas.
-async fn probe(cluster: &Cluster) -> Result<Result<Pod, Status>> {
-    let pod: Pod = serde_json::from_value(json!({
-        "metadata": {"generateName": "gpushare-doctor-"},
-        "spec": {
-            "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
-            "containers": [{
-                "name": "probe",
-                "image": "never-pulled:1",
-                "resources": {"limits": {"cpu": "100m", "memory": "128Mi", MEMORY_RESOURCE: "1"}},
-                "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
-            }],
-        },
-    }))?;
-    let (namespace, dry_run) = (cluster.namespace(), PostParams { dry_run: true, ..PostParams::default() });
-    let answer = cluster.ask(cluster.in_namespace(namespace).create(&dry_run, &pod)).await?;
-    ensure!(!answer.as_ref().is_err_and(|status| status.code == 404), "there is no namespace {namespace}: check -n");
-    Ok(answer)
+async fn named_pod(cluster: &Cluster, name: &str) -> Result<Inventory> {
+    let namespace = cluster.namespace();
+    let pod = cluster.ask(cluster.in_namespace(namespace).get(name)).await?.map_err(|status| match status.code {
+        404 => anyhow!(
+            "the namespace {namespace} has no pod {name}: check -n, write a workload as deploy/{name}, or leave the name \
+             out to check all else"
+        ),
+        _ => anyhow!(status.message),
+    })?;
+    Ok(Inventory { families: vec![Family::of_pod(pod)], ..Inventory::default() })
+}
+
+async fn named_workload(cluster: &Cluster, target: &Target) -> Result<Inventory> {
+    let (namespace, Target { kind, name }) = (cluster.namespace(), target);
+    let mut inventory = Inventory::gather(cluster, Some(target)).await?;
+    inventory.families.retain(|family| target.is(&family.root.kind, Some(family.name())));
+    inventory.families.truncate(1);
+    match built_in_kind(kind) {
+        _ if !inventory.families.is_empty() => Ok(inventory),
+        _ if inventory.forbidden.contains(&format!("{kind}s").as_str()) => {
+            bail!("you may not list the {kind}s of the namespace {namespace}: pass -n with one that you may view")
+        }
+        Some(_) => bail!("the namespace {namespace} has no {kind} {name}: check -n, or leave it out to check all else"),
+        None => bail!(
+            "no GPU pod or refused pod in the namespace {namespace} belongs to a {kind} {name}: name its pod, deploy, sts, \
+             ds, rs, job or cronjob, or leave it out to check all else"
+        ),
+    }
+}
+
+/// The family's pods that say the most: those in trouble, then the newest.
+async fn target_pods(cluster: &Cluster, family: &Family) -> Result<Vec<TargetPod>> {
+    let mut chosen: Vec<_> = family.pods.iter().filter(|pod| family.root.is_pod() || pods::asks_for_gpu(pod)).collect();
+    // Finished pods matter only if they are all that there is, and then only the last.
+    if chosen.iter().all(|pod| pod::has_ended(pod)) {
+        chosen.truncate(1);
+    } else {
+        chosen.retain(|pod| !pod::has_ended(pod));
+    }
+    chosen.sort_by_key(|pod| (pods::waiting_state(pod).is_none(), !out_of_memory::has_failed_container(pod)));
+    try_join_all(chosen.into_iter().take(MAX_TARGET_PODS).map(async |pod| {
+        let about_it = format!("type=Warning,involvedObject.uid={}", pod.uid().unwrap_or_default());
+        let events = cluster.list(cluster.in_namespace(family.namespace()), all().fields(&about_it)).await?;
+        Ok(TargetPod { pod: pod.clone(), events: events.unwrap_or_default() })
+    }))
+    .await
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

@@ -19,6 +19,7 @@ pub enum Check {
     Mps,
     Gpus,
     Shares,
+    Workload,
     Pod,
 }
 

@@ -1,13 +1,24 @@
 //! `kubectl gpushare doctor`. It gathers [`Facts`] from the cluster, and the checks turn them into [`Finding`]s:
 //! `control` for the operator and the scheduler, then `nodes`, `shares` and `pod`.
+//!
+//! `facts` reads the cluster's own parts. `inventory` reads the teams' workloads, which `family` groups with their pods,
+//! and `trials` asks the webhook about them. `nodes` calls `neighbours` and `restrictions` for each GPU, and `shares`
+//! calls `workloads` and `replicas` for each family. `target` is the object that the command line names.
 
 mod control;
 mod facts;
+mod family;
 mod finding;
+mod inventory;
 mod neighbours;
 mod nodes;
 mod pod;
+mod replicas;
+mod restrictions;
 mod shares;
+mod target;
+mod trials;
+mod workloads;
 
 use std::process::ExitCode;
 
@@ -17,22 +28,24 @@ use serde::Serialize;
 use self::{
     facts::Facts,
     finding::{Finding, Outcome},
+    target::Target,
+};
+pub use self::{
+    inventory::names_of,
+    target::{KINDS, built_in_kind},
 };
 use crate::{
-    cluster::{self, Cluster},
+    cluster::Cluster,
     terminal::{self, Format},
 };
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Check this pod, with its share and its node
-    #[arg(value_parser = pod_name, conflicts_with = "all_namespaces")]
-    pod: Option<String>,
-}
-
-/// Also accepts `pod/NAME`, which `kubectl get -o name` prints.
-fn pod_name(text: &str) -> Result<String, &'static str> {
-    cluster::name(["pod/", "pods/"].iter().find_map(|kind| text.strip_prefix(kind)).unwrap_or(text))
+    /// Check one pod or workload, with its share and its nodes: web-0, deploy/web, sts/db, job/train, cronjob/nightly
+    #[arg(value_name = "POD | KIND/NAME | KIND", conflicts_with = "all_namespaces")]
+    pub object: Option<String>,
+    /// The name, after a KIND
+    name: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -42,7 +55,8 @@ struct DoctorReport {
 }
 
 pub async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -> Result<ExitCode> {
-    let findings = examine(&Facts::gather(cluster, options.pod.as_deref()).await?);
+    let target = options.object.as_ref().map(|object| Target::parse(object, options.name.as_deref())).transpose()?;
+    let findings = examine(&Facts::gather(cluster, target).await?);
     ensure!(
         findings.iter().any(|finding| finding.status != Outcome::Skipped),
         "your rights allow no check in the namespace {}: pass -n with one that you may view",

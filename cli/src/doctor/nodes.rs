@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use gpushare_api::{
     condition::{self, READY},
     names::{DRAIN_FLAGS, ENABLED_LABEL, MODE_LABEL},
-    node::{Gpu, GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
+    node::{Gpu, GpuNodeSpec, GpuNodeStatus, Health, KEEPER_UP_TO_DATE, KILL_PROTECTION, MpsState, SHARING},
     reason::{KeeperReason, KillProtectionReason, NodeReadyReason, SharingReason},
 };
 use k8s_openapi::{
@@ -19,6 +19,8 @@ use super::{
     control::{REFUSED, problem},
     facts::{Facts, is_component},
     finding::{Check, Finding, Outcome},
+    restrictions,
+    target::Target,
 };
 use crate::pods;
 
@@ -38,6 +40,7 @@ const CHECKS: [(Check, &str, CheckNode); 6] = [
 struct InspectedNode<'a> {
     name: String,
     node: &'a Node,
+    spec: Option<&'a GpuNodeSpec>,
     status: Option<&'a GpuNodeStatus>,
     pods: &'a [&'a Pod],
     cluster: &'a Facts,
@@ -47,7 +50,7 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
     let (Ok(nodes), Ok(gpu_nodes)) = (&facts.nodes, &facts.gpu_nodes) else {
         return vec![Check::Nodes.skipped("you may not list Nodes and GpuNodes")];
     };
-    let statuses: HashMap<_, _> = gpu_nodes.iter().map(|node| (node.name_any(), node.status.as_ref())).collect();
+    let gpu_nodes: HashMap<_, _> = gpu_nodes.iter().map(|node| (node.name_any(), node)).collect();
     let mut pods = HashMap::<_, Vec<_>>::new();
     facts.chart_pods.iter().flatten().for_each(|pod| pods.entry(pods::node(pod)).or_default().push(pod));
     let labelled = nodes.iter().filter(|node| node.labels().get(ENABLED_LABEL).is_some_and(|value| value != "false"));
@@ -55,7 +58,9 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
         .map(|node| {
             let (name, pods) =
                 (node.name_any(), pods.get(&node.metadata.name.as_deref()).map_or(&[][..], Vec::as_slice));
-            InspectedNode { status: statuses.get(&name).copied().flatten(), name, node, pods, cluster: facts }
+            let gpu_node = gpu_nodes.get(&name);
+            let (spec, status) = (gpu_node.map(|own| &own.spec), gpu_node.and_then(|own| own.status.as_ref()));
+            InspectedNode { spec, status, name, node, pods, cluster: facts }
         })
         .collect();
     if remaining.is_empty() {
@@ -63,7 +68,9 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
             [node] => node.name_any(),
             _ => "NODE".into(),
         };
-        let whose = if facts.target.iter().any(|p| pods::node(&p.pod).is_some()) {
+        let whose = if facts.target.iter().any(Target::is_pod)
+            && facts.target_pods.iter().any(|p| pods::node(&p.pod).is_some())
+        {
             "the pod's node is not"
         } else {
             "no node is"
@@ -240,7 +247,9 @@ fn each_gpu(facts: &InspectedNode) -> Vec<Finding> {
             "look at `nvidia-smi` and `dmesg` on the node; a GPU that recovers comes back",
         )
     });
-    failed.chain(facts.gpus().flat_map(|gpu| super::neighbours::check(&facts.name, gpu))).collect()
+    let restricted =
+        facts.spec.iter().flat_map(|spec| facts.gpus().flat_map(|gpu| restrictions::check(gpu, &spec.gpu(gpu.index))));
+    failed.chain(facts.gpus().flat_map(|gpu| super::neighbours::check(&facts.name, gpu))).chain(restricted).collect()
 }
 
 fn gpus(facts: &InspectedNode) -> Vec<Finding> {

@@ -3,6 +3,7 @@
 
 use gpushare_api::{
     compute_limit::Safety,
+    key::Key,
     names::{MEMORY_RESOURCE, PIPE_DIRECTORY_ENV, SHARE_LABEL, SIDECAR_CONTAINER},
     node::{Attachment, Health},
     pod::{self, WaitingState},
@@ -15,24 +16,39 @@ use kube::ResourceExt;
 
 use super::{
     facts::{Facts, TargetPod, latest},
-    finding::{Check, Finding},
+    finding::{Check, Finding, Outcome},
+    target::Target,
 };
 use crate::{pods, top::suggested_gib};
 
 const POD: Check = Check::Pod;
 
 pub fn check(facts: &Facts) -> Vec<Finding> {
-    let Some(target @ TargetPod { pod, .. }) = &facts.target else { return Vec::new() };
+    let is_named = facts.target.as_ref().is_some_and(Target::is_pod);
+    let of_each = facts.target_pods.iter().flat_map(|target| {
+        let prefix = if is_named { String::new() } else { format!("{}: ", target.pod.name_any()) };
+        let findings = one_pod(target, facts).into_iter();
+        findings.map(move |finding| Finding { message: format!("{prefix}{}", finding.message), ..finding })
+    });
+    of_each.collect()
+}
+
+fn one_pod(target: &TargetPod, facts: &Facts) -> Vec<Finding> {
+    let pod = &target.pod;
     if let Some(finding) = admission(pod) {
         return vec![finding];
     }
-    let mut findings: Vec<_> = past_problems(target).chain(waiting_state(target)).collect();
+    let mut findings: Vec<_> =
+        blocked(facts, target).into_iter().chain(past_problems(target)).chain(waiting_state(target)).collect();
+    let out_of_memory = facts.out_of_memory_in(&Key::of(&pod.metadata));
     for entry in containers(facts, pod) {
-        findings.push(container(&entry, pod));
+        // The figures of a container that was refused memory say nothing of what it needs.
+        let was_refused = out_of_memory.iter().any(|failure| failure.container == entry.container);
+        findings.extend(Some(container(&entry, pod)).filter(|found| !was_refused || found.status == Outcome::Failed));
         findings.extend(compute_limit(&entry));
     }
     findings.extend(settings(facts, pod));
-    if findings.is_empty() {
+    if findings.is_empty() && out_of_memory.is_empty() {
         let state = if pod::has_ended(pod) { "has finished" } else { "is running" };
         findings.push(POD.ok(format!("{} {state}", pod.name_any())));
     }
@@ -52,6 +68,23 @@ fn admission(pod: &Pod) -> Option<Finding> {
     }
     let cure = format!("give it the label {SHARE_LABEL}=NAME; in a Deployment, under spec.template.metadata.labels");
     (!pods::asks_for_gpu(pod)).then(|| POD.failed("NoShare", "it asks gpushare for no GPU", cure))
+}
+
+/// From the GpuNode, or else from the event of a pod that has not started.
+fn blocked(facts: &Facts, TargetPod { pod, events }: &TargetPod) -> Option<Finding> {
+    let why = match &facts.gpu_nodes {
+        Ok(nodes) => {
+            let gpus = nodes.iter().flat_map(|node| &node.status).flat_map(|status| &status.gpus);
+            let mut own =
+                gpus.flat_map(|gpu| &gpu.tenants).filter(|tenant| pod.uid().as_ref() == Some(&tenant.pod_uid));
+            own.find_map(|tenant| tenant.blocked.as_deref())?
+        }
+        Err(_) => {
+            pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Pending"))?;
+            latest(events, |event| event.reason.as_deref() == Some(EventReason::GpuUnavailable.into()))?
+        }
+    };
+    Some(POD.failed("Blocked", why, "do as that says"))
 }
 
 /// The pod's earlier kills and faults, for as long as the cluster keeps their events.
@@ -192,7 +225,8 @@ mod tests {
         let limits = if metadata["annotations"].is_null() { json!({}) } else { json!({MEMORY_RESOURCE: "2"}) };
         let spec = json!({"nodeName": "n", "containers": [{"name": "c", "resources": {"limits": limits}}]});
         let pod = from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap();
-        let facts = Facts { target: Some(TargetPod { pod, events: from_value(events).unwrap() }), ..Facts::none() };
+        let facts =
+            Facts { target_pods: vec![TargetPod { pod, events: from_value(events).unwrap() }], ..Facts::none() };
         check(&facts).into_iter().filter_map(|finding| finding.reason).collect()
     }
 

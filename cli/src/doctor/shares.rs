@@ -1,33 +1,86 @@
-//! Checks a namespace's shares, and the Deployments whose pods are refused. This needs no rights outside the namespace.
+//! Checks a namespace's shares, its quotas and its workloads, or the one workload that the command line names. This
+//! needs no rights outside the namespace.
 
 use gpushare_api::{
     GpuShare,
     condition::{self, READY},
+    key::Key,
+    mistake::{self, Mistake},
+    names::SHARE_LABEL,
     reason::ShareReadyReason,
 };
-use k8s_openapi::api::apps::v1::Deployment;
 use kube::ResourceExt;
 
 use super::{
     facts::Facts,
-    finding::{Check, Finding},
+    family::Family,
+    finding::{Check, Finding, Outcome},
+    workloads,
 };
 
+const MAX_FINDINGS: usize = 100;
+
 pub fn check(facts: &Facts) -> Vec<Finding> {
-    // A named pod has the settings that it was admitted with, whatever its share says now.
-    if facts.target.is_some() {
-        return Vec::new();
+    match (&facts.target, &facts.inventory.families[..]) {
+        // A named pod has the settings that it was admitted with, whatever its share says now.
+        (Some(target), [family]) if target.is_pod() => workloads::check(Check::Pod, family, facts),
+        (Some(_), [family]) => named_workload(family, facts),
+        _ => everything(facts),
     }
-    let Ok(shares) = &facts.shares else { return vec![Check::Shares.skipped("you may not list GpuShares here")] };
-    let mut findings: Vec<_> =
-        shares.iter().filter_map(share).chain(facts.workloads.iter().filter_map(refused)).collect();
-    if findings.is_empty() {
-        findings.push(Check::Shares.ok(format!("{} found, and none is in trouble", shares.len())));
+}
+
+fn everything(facts: &Facts) -> Vec<Finding> {
+    let check = Check::Shares;
+    let Ok(shares) = &facts.shares else { return vec![check.skipped("you may not list GpuShares here")] };
+    let mut findings: Vec<_> = shares.iter().flat_map(share).collect();
+    for quota in &facts.inventory.quotas {
+        let mistakes = mistake::in_quota(quota, &facts.resources.whole_gpu);
+        findings.extend(titled(format!("ResourceQuota {}", Key::of(&quota.metadata)), mistakes));
+    }
+    findings.extend(facts.inventory.families.iter().flat_map(|family| workloads::check(check, family, facts)));
+    findings.sort_by_key(|finding| finding.status != Outcome::Failed);
+    if findings.len() > MAX_FINDINGS {
+        let more = findings.drain(MAX_FINDINGS..).count();
+        findings.push(check.skipped(format!("{more} more findings are left out: check one namespace or one workload")));
+    }
+    match &facts.inventory.forbidden[..] {
+        [] if findings.is_empty() => findings.push(check.ok(format!("{} found, and none is in trouble", shares.len()))),
+        [] => {}
+        kinds => {
+            findings
+                .extend(findings.is_empty().then(|| check.ok(format!("{} found, and each is ready", shares.len()))));
+            findings.push(check.skipped(format!("you may not list {} here", kinds.join(", "))));
+        }
     }
     findings
 }
 
-fn share(share: &GpuShare) -> Option<Finding> {
+fn named_workload(family: &Family, facts: &Facts) -> Vec<Finding> {
+    let (check, title) = (Check::Workload, family.title());
+    let mut findings: Vec<_> = workloads::share(family, facts).into_iter().flat_map(share).collect();
+    let own = workloads::check(check, family, facts);
+    if !own.is_empty() {
+        findings.extend(own);
+    } else if family.pods.is_empty() && !mistake::concerns_gpus(&family.root) {
+        let cure = format!("write the label {SHARE_LABEL}: NAME under {}", family.root.labels_path());
+        findings.push(check.failed("NoShare", format!("{title}: it asks for no GPU"), cure));
+    } else {
+        let pods = family.live_pods().count();
+        findings.push(check.ok(format!("{title}: its manifest has no known mistake, and it has {pods} pod(s)")));
+    }
+    findings
+}
+
+fn titled(title: String, mistakes: Vec<Mistake>) -> impl Iterator<Item = Finding> {
+    let with_title = move |mistake: Mistake| Mistake { problem: format!("{title}: {}", mistake.problem), ..mistake };
+    mistakes.into_iter().map(with_title).map(|mistake| workloads::of_mistake(Check::Shares, mistake))
+}
+
+fn share(share: &GpuShare) -> impl Iterator<Item = Finding> {
+    titled(Key::of(&share.metadata).to_string(), mistake::in_share(&share.spec)).chain(status(share))
+}
+
+fn status(share: &GpuShare) -> Option<Finding> {
     let (check, name, namespace) = (Check::Shares, share.name_any(), share.namespace().unwrap_or_default());
     let about = |message: &str| format!("{namespace}/{name}: {message}");
     let current = share.status.as_ref().filter(|status| status.observed_generation == share.metadata.generation);
@@ -55,17 +108,13 @@ fn share(share: &GpuShare) -> Option<Finding> {
         Ok(ShareReadyReason::NoGpus) => {
             check.failed(reason, message, "have the cluster's administrator run `kubectl gpushare doctor`")
         }
-        _ => check.failed(reason, message, format!("kubectl edit gpushare {name} -n {namespace}")),
+        Ok(ShareReadyReason::NoSuchModel | ShareReadyReason::TooLarge) => {
+            check.failed(reason, message, format!("kubectl edit gpushare {name} -n {namespace}"))
+        }
+        _ => check.failed(
+            reason,
+            message,
+            format!("do as that says; `kubectl describe gpushare {name} -n {namespace}` has more"),
+        ),
     })
-}
-
-fn refused(workload: &Deployment) -> Option<Finding> {
-    let mut conditions = workload.status.as_ref()?.conditions.iter().flatten();
-    let refusal = conditions.find(|condition| condition.type_ == "ReplicaFailure" && condition.status == "True")?;
-    let (name, namespace) = (workload.name_any(), workload.namespace()?);
-    Some(Check::Shares.failed(
-        "PodsRefused",
-        format!("the pods of the Deployment {namespace}/{name} are refused: {}", refusal.message.as_ref()?),
-        format!("do as that says; `kubectl rollout restart deployment {name} -n {namespace}` then tries again at once"),
-    ))
 }

@@ -5,6 +5,7 @@
 mod draw;
 mod live;
 mod report;
+mod sizing;
 mod team;
 
 use std::time::Duration;
@@ -41,8 +42,10 @@ pub struct Options {
 }
 
 pub async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -> Result<()> {
+    let sizing = sizing::Sizing::default();
     let frame = async || {
-        let report = gather(cluster, options.node.as_deref()).await?;
+        let mut report = gather(cluster, options.node.as_deref()).await?;
+        sizing.correct(cluster, options.node.as_deref(), &mut report).await?;
         format.map_or_else(|| Ok(draw::report(&report)), |format| format.write(&report))
     };
     let mut latest = frame().await?;

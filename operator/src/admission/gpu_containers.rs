@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 
-use gpushare_api::{names::MEMORY_RESOURCE, pod, quantity, record::AdmittedShare};
+use gpushare_api::{
+    names::{DEFAULT_CONTAINER_ANNOTATION, MEMORY_RESOURCE},
+    pod, quantity,
+    record::AdmittedShare,
+};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::ResourceExt;
 
 use super::{patch::PatchBuilder, refusal::Refusal, settings::Settings};
-
-const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
-/// The proxies of service meshes. A mesh puts its proxy first in the pod, but it must not become the default container.
-const MESH_PROXIES: [&str; 5] = ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane", "envoy-sidecar"];
 
 /// One of the pod's containers.
 pub struct PodContainer<'a> {
@@ -82,16 +82,11 @@ fn named_by<'a>(share: &'a AdmittedShare, pod: &Pod) -> Result<impl Iterator<Ite
 }
 
 fn default_container<'a>(pod: &'a Pod, spec: &'a PodSpec, patch: &mut PatchBuilder) -> &'a str {
-    let mut names = spec.containers.iter().map(|container| container.name.as_str());
-    let first = names.find(|name| !MESH_PROXIES.contains(name)).unwrap_or(&spec.containers[0].name);
-    match pod.annotations().get(DEFAULT_CONTAINER_ANNOTATION) {
-        Some(name) if pod::containers(pod).any(|container| container.name == *name) => name,
-        Some(name) => {
-            patch.warn(format!("the pod lacks its default container {name:?}, so {first:?} gets the GPU"));
-            first
-        }
-        None => first,
+    let chosen = &pod::default_container(pod).unwrap_or(&spec.containers[0]).name;
+    if let Some(name) = pod.annotations().get(DEFAULT_CONTAINER_ANNOTATION).filter(|name| *name != chosen) {
+        patch.warn(format!("the pod lacks its default container {name:?}, so {chosen:?} gets the GPU"));
     }
+    chosen
 }
 
 fn check(container: &PodContainer, share: Option<&AdmittedShare>, settings: &Settings) -> Result<(), Refusal> {

@@ -4,7 +4,7 @@
 //! `gpu_containers` chooses the containers that get the GPU, and `init_containers` checks the init containers among them.
 //! `containers` gives those their resource, `variables`, `compute_limit` and mounts. `sidecar` adds the sidecar, and
 //! [`admit`] itself records the share in an annotation and sends the pod to gpushare's scheduler.
-//! [`deletion`] reviews the deletion of a share, and an uninstall.
+//! [`deletion`] reviews the deletion of a share, and an uninstall. [`warnings`] tries a workload's template in advance.
 //!
 //! Each step adds only what is missing, and relies on no marker of an earlier run. So a second run adds nothing, and a
 //! pod that another webhook has changed, or that was copied from an admitted one, needs no special case.
@@ -20,6 +20,7 @@ mod settings;
 mod sidecar;
 mod sidecar_resources;
 mod variables;
+pub mod warnings;
 
 use gpushare_api::{
     names::{
@@ -42,6 +43,8 @@ const DEFAULT_SCHEDULER: &str = "default-scheduler";
 pub struct NamespaceObjects {
     /// The share that [`share_name`] names, if it exists.
     pub share: Option<AdmittedShare>,
+    /// If it does not: the names of those that do.
+    pub share_names: Vec<String>,
     /// The items of the namespace's LimitRanges.
     pub limits: Vec<LimitRangeItem>,
 }
@@ -54,7 +57,7 @@ pub fn share_name(pod: &Pod) -> Option<&str> {
 pub fn admit(pod: &Pod, objects: &NamespaceObjects, settings: &Settings) -> Result<Admitted, Refusal> {
     let mut patch = PatchBuilder::of(pod);
     let share = match (share_name(pod), &objects.share) {
-        (Some(name), None) => return Err(Refusal::ShareNotFound { share: name.into() }),
+        (Some(name), None) => return Err(Refusal::share_not_found(name, &objects.share_names)),
         (name, share) => name.and(share.as_ref()),
     };
     // The API server's own validation will refuse a pod with no containers.

@@ -5,10 +5,10 @@ use gpushare_api::names::{MEMORY_RESOURCE, SHARE_LABEL, SIDECAR_CONTAINER, SIDEC
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Refusal {
     #[error(
-        "the pod's namespace has no GpuShare {share:?}: create it there first, or correct the pod's label \
-         {SHARE_LABEL} (`kubectl get gpushares` lists them)"
+        "the pod's namespace has no GpuShare {share:?} ({existing}): create it there first, or correct the pod's \
+         label {SHARE_LABEL}"
     )]
-    ShareNotFound { share: String },
+    ShareNotFound { share: String, existing: String },
 
     #[error("the GpuShare {share:?} cannot be read ({cause}): check it with `kubectl get gpushare`, then try again")]
     ShareUnreadable { share: String, cause: String },
@@ -66,6 +66,11 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    pub(super) fn share_not_found(share: &str, existing: &[String]) -> Self {
+        let existing = gpushare_api::mistake::existing_shares(share, existing.iter().map(String::as_str));
+        Self::ShareNotFound { share: share.into(), existing }
+    }
+
     /// The cause in one word, for metrics.
     pub fn reason(&self) -> &'static str {
         match self {

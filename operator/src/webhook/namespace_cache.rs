@@ -1,7 +1,7 @@
 //! The shares and LimitRanges that admission reads, kept in memory so that admitting a pod costs no API call.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     pin::pin,
     sync::{
         Arc, RwLock,
@@ -19,9 +19,12 @@ use crate::{
     watch::{self, Change, Key},
 };
 
+/// Each of them is compared with the name that was not found.
+const MAX_SHARE_NAMES: usize = 1000;
+
 pub struct NamespaceCache {
     client: Client,
-    shares: RwLock<HashMap<Key, GpuShareSpec>>,
+    shares: RwLock<BTreeMap<Key, GpuShareSpec>>,
     limits: RwLock<BTreeMap<Key, Vec<LimitRangeItem>>>,
     has_limits: AtomicBool,
 }
@@ -57,14 +60,18 @@ impl NamespaceCache {
         }
     }
 
-    pub async fn objects(&self, namespace: &str, share: Option<&str>) -> Result<NamespaceObjects, Refusal> {
-        let share = match share {
+    pub async fn objects(&self, namespace: &str, name: Option<&str>) -> Result<NamespaceObjects, Refusal> {
+        let share = match name {
             Some(name) => self.share(namespace, name).await?.map(|spec| AdmittedShare { name: name.into(), spec }),
             None => None,
         };
-        let ranges = self.limits.read().unwrap();
-        let ranges = ranges.range(Key::new(namespace, "")..).take_while(|(key, _)| key.namespace == namespace);
-        Ok(NamespaceObjects { share, limits: ranges.flat_map(|(_, items)| items.clone()).collect() })
+        let share_names = if name.is_some() && share.is_none() { self.share_names(namespace) } else { Vec::new() };
+        let limits = within(&self.limits.read().unwrap(), namespace).flat_map(|(_, items)| items.clone()).collect();
+        Ok(NamespaceObjects { share, share_names, limits })
+    }
+
+    fn share_names(&self, namespace: &str) -> Vec<String> {
+        within(&self.shares.read().unwrap(), namespace).take(MAX_SHARE_NAMES).map(|(key, _)| key.name.clone()).collect()
     }
 
     async fn share(&self, namespace: &str, name: &str) -> Result<Option<GpuShareSpec>, Refusal> {
@@ -78,6 +85,10 @@ impl NamespaceCache {
             Err(error) => Err(Refusal::ShareUnreadable { share: name.into(), cause: error.to_string() }),
         }
     }
+}
+
+fn within<'a, T>(objects: &'a BTreeMap<Key, T>, namespace: &'a str) -> impl Iterator<Item = (&'a Key, &'a T)> {
+    objects.range(Key::new(namespace, "")..).take_while(move |(key, _)| key.namespace == namespace)
 }
 
 /// Whether the text is safe to put into a URL's path as one name.

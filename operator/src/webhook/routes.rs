@@ -8,7 +8,15 @@ use axum::{
     middleware::from_fn_with_state,
     routing::post,
 };
-use k8s_openapi::{ByteString, api::core::v1::Pod};
+use gpushare_api::{GpuShare, mistake, workload::Workload};
+use k8s_openapi::{
+    ByteString,
+    api::{
+        apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
+        batch::v1::{CronJob, Job},
+        core::v1::{Pod, ResourceQuota},
+    },
+};
 use kube::core::ObjectMeta;
 use prometheus_client::{
     metrics::{
@@ -21,9 +29,9 @@ use prometheus_client::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::namespace_cache::NamespaceCache;
+use super::{namespace_cache::NamespaceCache, offered_resources::OfferedResources};
 use crate::{
-    admission::{self, Admitted, Refusal, Settings, deletion},
+    admission::{self, Admitted, Refusal, Settings, deletion, warnings},
     controllers::Indexes,
     request_limits::{self, RequestLimits},
     watch::Key,
@@ -32,6 +40,7 @@ use crate::{
 pub struct Reviewer {
     pub settings: Settings,
     pub namespaces: Arc<NamespaceCache>,
+    pub resources: Arc<OfferedResources>,
     pub indexes: Indexes,
 }
 
@@ -49,10 +58,25 @@ struct Review<R> {
 }
 
 #[derive(Deserialize)]
-struct Creation {
+struct Write<K> {
     uid: String,
     namespace: String,
-    object: Pod,
+    object: K,
+}
+
+/// An object that is checked for mistakes.
+#[derive(Deserialize)]
+#[serde(tag = "kind")]
+enum Applied {
+    Pod(Box<Pod>),
+    Deployment(Box<Deployment>),
+    StatefulSet(Box<StatefulSet>),
+    DaemonSet(Box<DaemonSet>),
+    ReplicaSet(Box<ReplicaSet>),
+    Job(Box<Job>),
+    CronJob(Box<CronJob>),
+    GpuShare(Box<GpuShare>),
+    ResourceQuota(Box<ResourceQuota>),
 }
 
 #[derive(Deserialize)]
@@ -79,6 +103,7 @@ pub fn routes(reviewer: Reviewer, registry: &mut Registry) -> Router {
     registry.register_with_unit("admission_duration", "Time to decide on a pod", Unit::Seconds, durations.clone());
     Router::new()
         .route("/pods", post(new_pod))
+        .route("/mistakes", post(mistakes))
         .route("/share-deletion", post(share_deletion))
         .route("/uninstall", post(uninstall))
         .layer(DefaultBodyLimit::max(request_limits::MAX_BODY_BYTES as usize))
@@ -89,7 +114,10 @@ pub fn routes(reviewer: Reviewer, registry: &mut Registry) -> Router {
         .with_state(Arc::new(Context { reviewer, outcomes, durations }))
 }
 
-async fn new_pod(State(context): State<Arc<Context>>, Json(Review { request }): Json<Review<Creation>>) -> Json<Value> {
+async fn new_pod(
+    State(context): State<Arc<Context>>,
+    Json(Review { request }): Json<Review<Write<Pod>>>,
+) -> Json<Value> {
     let (started, pod) = (Instant::now(), &request.object);
     let Reviewer { settings, namespaces, .. } = &context.reviewer;
     let objects = namespaces.objects(&request.namespace, admission::share_name(pod)).await;
@@ -107,6 +135,31 @@ async fn new_pod(State(context): State<Arc<Context>>, Json(Review { request }): 
         Err(refusal) => refused(refusal.to_string()),
     };
     answer(request.uid, response)
+}
+
+async fn mistakes(State(context): State<Arc<Context>>, Json(review): Json<Review<Write<Applied>>>) -> Json<Value> {
+    let Write { uid, namespace, object } = review.request;
+    answer(uid, json!({"allowed": true, "warnings": warnings_for(object, &namespace, &context.reviewer).await}))
+}
+
+async fn warnings_for(object: Applied, namespace: &str, reviewer: &Reviewer) -> Vec<String> {
+    let Reviewer { settings, namespaces, resources, .. } = reviewer;
+    let texts = |mistakes: Vec<mistake::Mistake>| mistakes.iter().map(ToString::to_string).collect();
+    let workload: Workload = match object {
+        Applied::GpuShare(share) => return texts(mistake::in_share(&share.spec)),
+        Applied::ResourceQuota(quota) => return texts(mistake::in_quota(&quota, &settings.whole_gpu_resource)),
+        Applied::Pod(object) => (*object).into(),
+        Applied::Deployment(object) => (*object).into(),
+        Applied::StatefulSet(object) => (*object).into(),
+        Applied::DaemonSet(object) => (*object).into(),
+        Applied::ReplicaSet(object) => (*object).into(),
+        Applied::Job(object) => (*object).into(),
+        Applied::CronJob(object) => (*object).into(),
+    };
+    let Ok(objects) = namespaces.objects(namespace, admission::share_name(&workload.pod)).await else {
+        return Vec::new();
+    };
+    warnings::for_workload(&workload, &objects, settings, &|resource| resources.is_unoffered(resource))
 }
 
 async fn share_deletion(State(context): State<Arc<Context>>, Json(review): Json<Review<Deletion>>) -> Json<Value> {

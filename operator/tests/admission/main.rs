@@ -28,7 +28,7 @@ fn from<T: serde::de::DeserializeOwned>(value: Value) -> T {
 
 /// A namespace with the share `s`.
 fn objects(share: Option<GpuShareSpec>, limits: Vec<LimitRangeItem>) -> NamespaceObjects {
-    NamespaceObjects { share: share.map(|spec| AdmittedShare { name: "s".into(), spec }), limits }
+    NamespaceObjects { share: share.map(|spec| AdmittedShare { name: "s".into(), spec }), limits, ..Default::default() }
 }
 
 /// A pod with this one container after its admission to the share, and the warnings.
