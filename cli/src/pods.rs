@@ -59,13 +59,25 @@ pub fn waiting_state(pod: &Pod) -> Option<WaitingState> {
         held(reason, format!("container {}: {}", container.name, waiting.message.as_deref().unwrap_or(reason)))
     });
     match status.phase.as_deref() {
-        Some("Running" | "Succeeded") => stuck,
+        Some("Running") => stuck.or_else(|| crashed_again(pod)),
+        Some("Succeeded") => stuck,
         Some("Failed") => held(
             status.reason.as_deref().unwrap_or("Failed"),
             status.message.unwrap_or_else(|| "a container exited with an error".into()),
         ),
         _ => stuck.or_else(|| held(STARTING, "its containers are being created".into())),
     }
+}
+
+/// For a part of each back-off, the kubelet still reports the container's exit and not its wait.
+fn crashed_again(pod: &Pod) -> Option<WaitingState> {
+    let mut restarted =
+        statuses(pod).filter(|status| status.restart_count > 0 && pod.metadata.deletion_timestamp.is_none());
+    restarted.find_map(|status| {
+        let end = status.state.as_ref()?.terminated.as_ref().filter(|end| end.exit_code != 0)?;
+        let message = format!("container {}: it has exited again, with code {}", status.name, end.exit_code);
+        Some(WaitingState::new("CrashLoopBackOff", &message))
+    })
 }
 
 #[cfg(test)]
@@ -90,5 +102,7 @@ mod tests {
         assert_eq!(reason(json!("n"), no_image), "ErrImagePull");
         assert_eq!(reason(json!("n"), json!({"phase": "Failed", "reason": "Evicted"})), "Evicted");
         assert_eq!(reason(json!("n"), json!({"phase": "Running"})), "");
+        let crashed = json!([{"name": "c", "restartCount": 1, "state": {"terminated": {"exitCode": 1}}}]);
+        assert_eq!(reason(json!("n"), json!({"phase": "Running", "containerStatuses": crashed})), "CrashLoopBackOff");
     }
 }
