@@ -24,20 +24,16 @@ use super::{
     blocked,
     gpus::{ContainerGpu, NodeGpus},
     namespace::{self, NamespaceLabels, NamespacePolicy, Quota},
+    pacing::{Pacing, Turn},
     pod::SharePod,
     refusal::RefusalInput,
     room::{Capacity, GpuOffer, Room, RoomInput},
     status::{self, PodCounts, PodWithGpus, StatusInput, StoredShare},
     workload::PodController,
     workload_index::WorkloadIndex,
-    write_queue::WriteQueue,
 };
 use crate::{controllers::runner::Index, watch::Key};
 
-/// The shortest time between two writes of a status in which only memory use has changed.
-const USAGE_INTERVAL: Duration = Duration::from_secs(15);
-/// The same for a status in which only the room has changed.
-const ROOM_INTERVAL: Duration = Duration::from_secs(5);
 /// A rolling update that goes well also looks stuck for a moment, between an old pod's end and the new one's binding.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 
@@ -54,8 +50,7 @@ pub struct ShareIndex {
     capacity: Capacity,
     capacity_changed: bool,
     dirty: HashSet<Key>,
-    usage_queue: WriteQueue<10>,
-    room_queue: WriteQueue<2>,
+    pacing: Pacing,
 }
 
 #[derive(Default)]
@@ -214,16 +209,11 @@ impl ShareIndex {
         if status == share.status {
             return None;
         }
-        let (new, old) = (without_room(&status), without_room(&share.status));
-        let only_room = new == old;
-        if without_usage(new) == without_usage(old) {
-            let interval = if only_room { ROOM_INTERVAL } else { USAGE_INTERVAL };
-            if entry.written.is_some_and(|written| now < written + interval) {
+        match self.pacing.turn(key, &share.status, &status, entry.written, now) {
+            Turn::Now => {}
+            Turn::Queued => return None,
+            Turn::TooSoon => {
                 self.dirty.insert(key.clone());
-                return None;
-            }
-            let has_turn = if only_room { self.room_queue.take_turn(key) } else { self.usage_queue.take_turn(key) };
-            if !has_turn {
                 return None;
             }
         }
@@ -383,27 +373,7 @@ impl Index for ShareIndex {
                 }
             }
         }
-        let released = self.usage_queue.release().into_iter().chain(self.room_queue.release());
-        self.dirty.extend(released.filter(|key| self.shares.contains_key(key)));
+        self.dirty.extend(self.pacing.release().filter(|key| self.shares.contains_key(key)));
         self.dirty.drain().collect()
     }
-}
-
-fn without_room(status: &GpuShareStatus) -> GpuShareStatus {
-    GpuShareStatus {
-        // While pods wait, this is part of the cause.
-        largest_free_gib: status.largest_free_gib.filter(|_| status.waiting_pods > 0),
-        largest_possible_gib: None,
-        room_for_pods: None,
-        room_limited_by: None,
-        quota: None,
-        isolated_gpus: None,
-        ..status.clone()
-    }
-}
-
-fn without_usage(mut status: GpuShareStatus) -> GpuShareStatus {
-    // A process outside MPS is also in `problem`.
-    status.pods.iter_mut().for_each(|pod| (pod.used_mib, pod.peak_mib, pod.mps) = Default::default());
-    status
 }

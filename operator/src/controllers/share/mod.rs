@@ -5,7 +5,7 @@
 //! 2. `index` groups that by share, and `workload_index` by the pods' controller.
 //! 3. `room` works out what a share could still get. `refusal` and `blocked` find the workloads that get no pods.
 //! 4. `status` builds one share's status from those, and `readiness` its condition `Ready`.
-//! 5. `reconciler` writes it if it has changed. `write_queue` delays the writes that change only usage or room.
+//! 5. `reconciler` writes it if it has changed. `pacing` delays the writes that change only usage or room.
 //!
 //! `metrics` reports the same counts to Prometheus.
 
@@ -15,6 +15,7 @@ mod gpus;
 mod index;
 mod metrics;
 mod namespace;
+mod pacing;
 mod pod;
 mod readiness;
 mod reconciler;
@@ -23,7 +24,6 @@ mod room;
 mod status;
 mod workload;
 mod workload_index;
-mod write_queue;
 
 pub use self::{
     failed_create::FAILED_CREATE, index::ShareIndex, metrics::ShareMetrics, reconciler::ShareReconciler,
