@@ -33,7 +33,7 @@ struct Free {
 }
 
 /// Whose containers are on a GPU. One that may not start there does not count.
-#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Debug, PartialEq)]
 enum Users {
     None,
     Share(Key),
@@ -101,28 +101,44 @@ struct ModelGpus {
 #[derive(Debug, Default)]
 struct NamespaceGpus {
     largest_reserved: u32,
-    gpus: BTreeMap<OwnGpu, u32>,
+    /// For a share with each isolation.
+    gpus: HashMap<Isolation, OwnGpus>,
 }
 
-#[derive(Debug, Eq, Ord, PartialEq, PartialOrd)]
-struct OwnGpu {
-    free: Free,
-    is_kept: bool,
-    only_share: Option<String>,
-    users: Users,
+#[derive(Debug, Default)]
+struct OwnGpus {
+    any_share: AlikeGpus,
+    one_share: HashMap<String, AlikeGpus>,
 }
 
-impl OwnGpu {
-    fn takes(&self, share: &Key, isolation: Isolation) -> bool {
-        let is_allowed = self.only_share.as_ref().is_none_or(|only| *only == share.name);
-        is_allowed
-            && match (isolation, &self.users) {
-                // One that is not kept is also among the occupied ones.
-                (Isolation::None, _) => self.is_kept,
-                (_, Users::None) => true,
-                (Isolation::PerNamespace, users) => users.namespace() == Some(&share.namespace),
-                (Isolation::PerShare, users) => matches!(users, Users::Share(user) if user == share),
-            }
+/// How many GPUs have that much free, and are kept already or not.
+type AlikeGpus = BTreeMap<(Free, bool), u32>;
+
+impl NamespaceGpus {
+    fn add(&mut self, namespace: &str, gpu: &GpuOffer, free: Free) {
+        let (is_kept, kept_share) =
+            (gpu.kept_for.is_some(), gpu.kept_for.as_ref().and_then(|kept| kept.share.as_ref()));
+        let mut offer = |isolation, share: Option<&String>| {
+            let own = self.gpus.entry(isolation).or_default();
+            let alike = match share {
+                Some(share) => own.one_share.entry(share.clone()).or_default(),
+                None => &mut own.any_share,
+            };
+            *alike.entry((free, is_kept)).or_default() += 1;
+        };
+        // One that is not kept is among the model's occupied ones, which any share without isolation may use.
+        if is_kept {
+            offer(Isolation::None, kept_share);
+        }
+        if gpu.users != Users::None && gpu.users.namespace().is_none_or(|user| user != namespace) {
+            return;
+        }
+        offer(Isolation::PerNamespace, kept_share);
+        match &gpu.users {
+            Users::None => offer(Isolation::PerShare, kept_share),
+            Users::Share(user) => offer(Isolation::PerShare, Some(&user.name)),
+            Users::Namespace(_) | Users::Several => {}
+        }
     }
 }
 
@@ -212,9 +228,7 @@ impl Capacity {
         if is_isolated {
             *self.isolated.entry(namespace.clone()).or_default() += 1;
         }
-        let (only_share, users) = (kept.and_then(|kept| kept.share.clone()), gpu.users.clone());
-        let alike = OwnGpu { free, is_kept: kept.is_some(), only_share, users };
-        *own.gpus.entry(alike).or_default() += 1;
+        own.add(namespace, gpu, free);
     }
 
     pub fn room(&self, input: RoomInput) -> Room {
@@ -279,11 +293,12 @@ impl ModelGpus {
     fn candidates(&self, share: &Key, isolation: Isolation) -> impl Iterator<Item = Candidates> {
         let isolates = isolation != Isolation::None;
         let common = self.empty.iter().chain((!isolates).then_some(&self.occupied).into_iter().flatten());
-        let own = self.namespaces.get(&share.namespace).into_iter().flat_map(|own| &own.gpus);
-        let own = own.filter(move |(gpu, _)| gpu.takes(share, isolation));
+        let own = self.namespaces.get(&share.namespace).and_then(|own| own.gpus.get(&isolation));
+        let own =
+            own.into_iter().flat_map(|own| own.one_share.get(&share.name).into_iter().flatten().chain(&own.any_share));
         common
             .map(move |(free, count)| (*free, *count, isolates))
-            .chain(own.map(move |(gpu, count)| (gpu.free, *count, isolates && !gpu.is_kept)))
+            .chain(own.map(move |((free, is_kept), count)| (*free, *count, isolates && !is_kept)))
             .map(|(free, count, newly_isolated)| Candidates { free, count, newly_isolated })
     }
 }
