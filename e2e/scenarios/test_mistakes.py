@@ -84,6 +84,7 @@ def workload(kind, name, own_labels=None, **options):
         return {"apiVersion": "batch/v1", "kind": kind, "metadata": metadata, "spec": spec}
     spec = deployment(name, 1, **options)["spec"]
     del spec["replicas"]
+    spec |= {"serviceName": name} if kind == "StatefulSet" else {}
     return {"apiVersion": "apps/v1", "kind": kind, "metadata": metadata, "spec": spec}
 
 
