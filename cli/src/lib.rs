@@ -12,6 +12,7 @@ mod defrag;
 mod doctor;
 mod eviction;
 mod gpu;
+pub mod machine;
 mod out_of_memory;
 mod pods;
 mod terminal;

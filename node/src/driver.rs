@@ -208,12 +208,14 @@ impl Driver {
     fn modprobe(&self, arguments: &str) -> io::Result<String> {
         let program = self.program(MODPROBE).ok_or_else(|| io::Error::other("the driver has no such program"))?;
         let system = if self.has_own_folder { Path::new("/") } else { &self.root };
-        let status = Command::new("chroot")
-            .arg(below(&self.host_root, system))
-            .arg(Path::new("/").join(program.strip_prefix(system).unwrap_or(&program)))
-            .args(arguments.split(' '))
-            .status()?;
-        Ok(status.to_string())
+        let root = below(&self.host_root, system);
+        let program = Path::new("/").join(program.strip_prefix(system).unwrap_or(&program));
+        // The program is setuid, so an ordinary user can run it, but not through `chroot`.
+        let mut command = Command::new(if root == Path::new("/") { program.as_os_str() } else { "chroot".as_ref() });
+        if root != Path::new("/") {
+            command.args([root, program]);
+        }
+        Ok(command.args(arguments.split(' ')).status()?.to_string())
     }
 
     /// A command that finds the driver's libraries and programs, and has none of our own environment.

@@ -109,8 +109,11 @@ pub fn run_kernel() -> anyhow::Result<()> {
         let device = step("finding the GPU", result::device::get(0))?;
         let context = step("making a context", result::primary_ctx::retain(device))?;
         step("using the context", result::ctx::set_current(context))?;
-        let attached =
-            step("asking about MPS", result::device::get_attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED))?;
+        let attached = match result::device::get_attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) {
+            // CUDA before 12.3 cannot say. The monitor still finds each process that is outside MPS.
+            Err(DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE)) => 1,
+            answer => step("asking about MPS", answer)?,
+        };
         ensure!(attached == 1 || env::var_os(PIPE_DIRECTORY_ENV).is_none(), "CUDA ran without MPS");
 
         let module = step("loading the kernel", result::module::load_data(KERNEL.as_ptr().cast()))?;

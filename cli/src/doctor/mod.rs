@@ -10,6 +10,7 @@ mod facts;
 mod family;
 mod finding;
 mod inventory;
+pub mod machine;
 mod neighbours;
 mod nodes;
 mod pod;
@@ -62,6 +63,10 @@ pub async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -
         "your rights allow no check in the namespace {}: pass -n with one that you may view",
         cluster.namespace()
     );
+    print(findings, format)
+}
+
+fn print(findings: Vec<Finding>, format: Option<Format>) -> Result<ExitCode> {
     let diagnosis =
         DoctorReport { healthy: findings.iter().all(|finding| finding.status != Outcome::Failed), findings };
     terminal::print(

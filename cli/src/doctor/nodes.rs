@@ -19,6 +19,7 @@ use super::{
     control::{REFUSED, problem},
     facts::{Facts, is_component},
     finding::{Check, Finding, Outcome},
+    neighbours::{self, Setting},
     restrictions,
     target::Target,
 };
@@ -249,7 +250,10 @@ fn each_gpu(facts: &InspectedNode) -> Vec<Finding> {
     });
     let restricted =
         facts.spec.iter().flat_map(|spec| facts.gpus().flat_map(|gpu| restrictions::check(gpu, &spec.gpu(gpu.index))));
-    failed.chain(facts.gpus().flat_map(|gpu| super::neighbours::check(&facts.name, gpu))).chain(restricted).collect()
+    failed
+        .chain(facts.gpus().flat_map(|gpu| neighbours::check(Setting::Node(&facts.name), gpu)))
+        .chain(restricted)
+        .collect()
 }
 
 fn gpus(facts: &InspectedNode) -> Vec<Finding> {

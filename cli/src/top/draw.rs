@@ -52,7 +52,7 @@ fn bar(gpu: &GpuRow) -> String {
         )
 }
 
-fn header(names: &[&str]) -> Vec<String> {
+pub(super) fn header(names: &[&str]) -> Vec<String> {
     names.iter().map(|name| text(name, &Style::new().bold())).collect()
 }
 
@@ -77,7 +77,7 @@ fn kept(gpu: &GpuRow) -> Option<String> {
     closed.into_iter().chain(owner).reduce(|closed, owner| format!("{closed}, {owner}"))
 }
 
-fn gpus(gpus: &[GpuRow]) -> String {
+pub(super) fn gpus(gpus: &[GpuRow]) -> String {
     let any_kept = gpus.iter().any(|gpu| kept(gpu).is_some());
     let rows = gpus.iter().map(|gpu| {
         let mut health =
@@ -123,7 +123,7 @@ fn gpus(gpus: &[GpuRow]) -> String {
     table(&[titles].into_iter().chain(rows).collect::<Vec<_>>())
 }
 
-fn pod(entry: &ContainerRow) -> Vec<String> {
+pub(super) fn pod(entry: &ContainerRow) -> Vec<String> {
     let (letter, style) = mark(entry.key);
     let place = match (entry.gpu_index, &entry.gpu) {
         (Some(index), _) => plain(&format!("{}/{index}:", entry.node)) + &text(&letter.to_string(), &style),

@@ -24,8 +24,8 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run only what has one of these in its name: `lint`, `rust`, `spawn-safe`, `conformance`, or a scenario's file or
-    /// test
+    /// Run only what has one of these in its name: `lint`, `rust`, `spawn-safe`, `workstation`, `conformance`, or a
+    /// scenario's file or test
     ///
     /// `upgrade` runs only when it is named: it upgrades a running release 0.1 to this checkout, and rolls back.
     filters: Vec<String>,
@@ -128,11 +128,16 @@ fn suites(
         tests.args(["test", "--workspace", "--no-fail-fast"]);
         suites.push(("rust".into(), Suite::Command(tests)));
     }
-    for (name, folder, gpus) in [("spawn-safe", "spawn-safe/tests", "16"), ("conformance", "e2e/conformance", "2x16")] {
+    for (name, folder, gpus) in [
+        ("spawn-safe", "spawn-safe/tests", "16"),
+        ("workstation", "e2e/workstation", "2x16"),
+        ("conformance", "e2e/conformance", "2x16"),
+    ] {
         if selects(&options.filters, name) {
             let python = if name == "spawn-safe" { &kit::python_with_libraries(workspace)? } else { python };
             let mut pytest = cmd!("e2e/simulated-driver/with-gpus", "--gpus", gpus, python, "-m", "pytest", folder);
             pytest.args(&options.pytest_flags).env("SIMULATED_GPU", artifacts.programs.join("simulated-gpu"));
+            pytest.env("GPUSHARE", artifacts.programs.join("gpushare"));
             if name == "spawn-safe" {
                 pytest.env("GPUSHARE_TEST_OLD_GLIBC", kit::old_glibc(workspace)?);
                 pytest.env("GPUSHARE_TEST_ENGINES", kit::engines(workspace)?).env(

@@ -18,6 +18,7 @@ use tracing::{info, warn};
 
 use super::{
     descriptors::DescriptorHolder,
+    gpu::Users,
     mps_log::{self, LogLine},
     protocol::{DAEMON_EXITED, DaemonStatus, FATAL_GPU_ERROR, SERVER_EXITED},
     sync::lock,
@@ -37,7 +38,8 @@ pub struct Daemon {
     gpu: String,
     id: DaemonId,
     state_dir: StateDir,
-    holder: Arc<DescriptorHolder>,
+    users: Users,
+    holder: Option<Arc<DescriptorHolder>>,
     state: Mutex<DaemonState>,
 }
 
@@ -59,9 +61,10 @@ impl Daemon {
         id: DaemonId,
         state_dir: StateDir,
         search: DriverSearch,
-        holder: Arc<DescriptorHolder>,
+        users: Users,
+        holder: Option<Arc<DescriptorHolder>>,
     ) -> Arc<Self> {
-        let daemon = Arc::new(Self { gpu, id, state_dir, holder, state: Mutex::default() });
+        let daemon = Arc::new(Self { gpu, id, state_dir, users, holder, state: Mutex::default() });
         let supervised = daemon.clone();
         thread::spawn(move || supervised.supervise(&search));
         daemon
@@ -136,7 +139,9 @@ impl Daemon {
             static SETTING_UP: Mutex<()> = Mutex::new(());
             let _guard = lock(&SETTING_UP);
             let driver = search.find()?;
-            super::version::check(&driver)?;
+            if self.users == Users::All {
+                super::version::check(&driver)?;
+            }
             driver.copy_device_nodes()?;
             driver
         };
@@ -151,7 +156,8 @@ impl Daemon {
         let child = driver
             .command(MPS_CONTROL)
             // In the foreground, and one server for all users.
-            .args(["-f", "-M"])
+            .arg("-f")
+            .args((self.users == Users::All).then_some("-M"))
             .env("CUDA_VISIBLE_DEVICES", &self.gpu)
             .env(PIPE_DIRECTORY_ENV, &dir)
             .env("CUDA_MPS_LOG_DIRECTORY", &dir)
@@ -205,7 +211,7 @@ impl Daemon {
             let line = String::from_utf8_lossy(&line);
             match mps_log::parse(&line) {
                 LogLine::Client(pid) => {
-                    self.holder.watch(pid);
+                    self.holder.iter().for_each(|holder| holder.watch(pid));
                     self.record_client(pid);
                     continue;
                 }

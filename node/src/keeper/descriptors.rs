@@ -71,6 +71,15 @@ struct PendingClose {
     hold: Duration,
 }
 
+/// Whether this process may copy the descriptors of that one. It may, if that has exited.
+pub fn check_access(pid: u32) -> io::Result<()> {
+    let copy = PidFd::open(pid).and_then(|process| Ok(process.copy_descriptor(RawFd::MAX)?));
+    match copy.as_ref().err().and_then(Errno::from_io_error) {
+        Some(Errno::BADF | Errno::SRCH) => Ok(()),
+        _ => copy.map(drop),
+    }
+}
+
 impl DescriptorHolder {
     pub fn start() -> Arc<Self> {
         let (announced, announcements) = mpsc::channel();

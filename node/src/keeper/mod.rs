@@ -9,8 +9,8 @@
 
 pub mod client;
 mod daemon;
-mod descriptors;
-mod gpu;
+pub mod descriptors;
+pub mod gpu;
 mod mps_log;
 pub mod protocol;
 mod sync;
@@ -34,7 +34,10 @@ use signal_hook::{
 };
 use tracing::{info, warn};
 
-use self::{gpu::GpuDaemons, protocol::DaemonRequest};
+use self::{
+    gpu::{GpuDaemons, Users},
+    protocol::DaemonRequest,
+};
 use crate::{
     driver::DriverSearch,
     state_dir::{self, StateDir},
@@ -72,10 +75,10 @@ pub fn run(state_dir: StateDir, search: DriverSearch) -> anyhow::Result<()> {
             drop(node_lock);
             (node_lock, listener) = claim(&state_dir)?;
         }
-        gpus.values().flat_map(GpuDaemons::all).for_each(|daemon| daemon.restart_if_unreachable());
+        gpus.values().for_each(GpuDaemons::restart_unreachable);
     }
     info!("stopping every MPS daemon");
-    gpus.values().flat_map(GpuDaemons::all).for_each(|daemon| daemon.stop());
+    gpus.values().for_each(GpuDaemons::stop);
     Ok(())
 }
 
@@ -92,7 +95,7 @@ fn handle_request(
     let is_uuid = !request.gpu.is_empty() && request.gpu.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
     anyhow::ensure!(is_uuid, "{:?} is not a GPU's UUID", request.gpu);
 
-    let start = || GpuDaemons::start(request.gpu.clone(), state_dir.clone(), search.clone());
+    let start = || GpuDaemons::start(request.gpu.clone(), state_dir.clone(), search.clone(), Users::All);
     let status = gpus.entry(request.gpu.clone()).or_insert_with(start).handle(&request);
     Ok(std::io::Write::write_all(&mut &*stream, &serde_json::to_vec(&status)?)?)
 }
