@@ -182,6 +182,7 @@ impl ContainerAllocation {
             memory_gib: self.gib,
             pipe_dir: self.pipe_dir,
             standby: self.standby,
+            unbooked: false,
             template: self.template.clone().unwrap_or_else(|| self.pod_uid.clone()),
             quarantined: self.quarantined,
             restarts: self.restarts,

@@ -97,7 +97,9 @@ def test_a_forked_python_worker_can_use_cuda(user, shared_tmp):
         "    child = multiprocessing.get_context('fork').Process(target=work)\n"
         "    child.start(); child.join(); raise SystemExit(child.exitcode)\n"
     )
-    assert [user.run(flags, [PYTHON, "forks.py"]).finish()[0] for flags in ("", "--python-spawn never")] == [0, 1]
+    status, _, errors = user.run("", [PYTHON, "forks.py"]).finish()
+    assert status == 0, errors
+    assert "cuInit gave CUDA error 3" in user.run("--python-spawn never", [PYTHON, "forks.py"]).finish()[2]
 
 
 def test_runs_killed_in_mid_kernel_fail_no_request_of_a_neighbour(user):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import textwrap
@@ -39,7 +40,7 @@ class User:
         self.state = tmp / f"gpushare-{uid}"
         self.options = {"user": uid, "group": uid, "extra_groups": [], "cwd": tmp, "text": True}
         self.env = {
-            "PATH": f"{installed}:{os.environ['PATH']}",
+            "PATH": f"{installed}:{Path(shutil.which('nvidia-cuda-mps-control')).parent}:{os.defpath}",
             "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
             "PYTHONPATH": str(installed),
             "GPUSHARE_TMPDIR": str(tmp),

@@ -24,9 +24,11 @@ pub struct Allocation {
     pub memory_gib: Option<u32>,
     /// The number of its pipe directory, which no other workload on the GPU has.
     pub pipe_dir: u32,
-    /// It has its limit if it runs, but nothing is kept free for it. So it is with an init container and the one that
-    /// takes its share over, while it is the other's turn.
+    /// It has the same share as another container of its workload, at another time, and it is that one's turn now. So it
+    /// has its limit if it runs, but nothing is kept free for it.
     pub standby: bool,
+    /// `memory_gib` is only a limit, and no memory is kept free for it.
+    pub unbooked: bool,
     /// The same for a workload and its replacements, until their definition changes.
     pub template: String,
     /// A workload from its template is known to have faulted a GPU, perhaps on another machine.

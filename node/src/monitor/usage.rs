@@ -83,7 +83,7 @@ impl<'a> Container<'a> {
 
     /// The memory that is kept for it.
     pub fn promised_gib(&self) -> u32 {
-        self.allocation.memory_gib.filter(|_| !self.allocation.standby).unwrap_or(0)
+        self.allocation.memory_gib.filter(|_| !self.allocation.standby && !self.allocation.unbooked).unwrap_or(0)
     }
 
     pub fn used_mib(&self) -> u64 {

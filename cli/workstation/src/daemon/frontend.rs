@@ -47,7 +47,7 @@ impl Frontend for RunsFrontend {
             id: run.allocation_id(),
             container_id: Some(run.id.to_string()),
             memory_gib: Some(limit_gib(&runs, &self.gpu, run)),
-            standby: run.join.settings.memory.is_none(),
+            unbooked: run.join.settings.memory.is_none(),
             template: run.id.to_string(),
             ..Allocation::default()
         };
