@@ -10,6 +10,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import tarfile
 import textwrap
 from pathlib import Path
@@ -117,6 +118,15 @@ def test_the_folder_has_a_checksum_for_each_file_and_describes_its_programs(fold
     kinds = {component["name"]: component["purl"].partition("/")[0] for component in components}
     assert [kinds[name] for name in ("tonic", "console", "libc6")] == ["pkg:cargo", "pkg:cargo", "pkg:deb"]
     assert not kinds.keys() & {"proptest", "protox", "serde_derive", "xtask"}
+
+
+def test_the_wheel_shares_a_gpu_with_no_cluster(folder, tmp_path):
+    [wheel] = folder.glob("gpushare-*-py3-none-manylinux_2_*_x86_64.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-index", "--target", tmp_path, wheel)
+    driver = "LD_LIBRARY_PATH=/run/nvidia/driver/lib64"
+    command = [tmp_path / "bin/gpushare", "run", "--memory=2Gi", "--", sys.executable, ROOT / "e2e/programs/gpu.py"]
+    seen = json.loads(run("env", driver, "GPUSHARE_TMPDIR=/run", *command, cwd=tmp_path))
+    assert seen["mps"] and seen["free_mib"] < 2048
 
 
 def test_a_release_replaces_no_folder_and_leaves_none_half_written(tmp_path):

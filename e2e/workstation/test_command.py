@@ -133,7 +133,7 @@ def test_the_terminal_and_job_control_are_the_commands(user, shared_tmp, end):
 def test_nothing_is_left_after_a_sigkill_of_any_part(user, victim):
     run = user.run("", WITH_WORKER)
     run.report()
-    wait_for(lambda: len(user.named("gpushare")) == 1, "the health check to have exited")
+    user.wait_until_only(1, victim)
     user.kill(victim)
     status, _, errors = run.finish()
     assert status != 0 and (victim == "gpushare" or "was killed" in errors), errors

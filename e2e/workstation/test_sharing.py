@@ -94,7 +94,7 @@ def test_a_forked_python_worker_can_use_cuda(user, shared_tmp):
         "def work():\n    Gpu().compute()\n"
         "if __name__ == '__main__':\n"
         "    work()\n"
-        "    child = multiprocessing.get_context('fork').Process(target=work)\n"
+        "    child = multiprocessing.Process(target=work)\n"
         "    child.start(); child.join(); raise SystemExit(child.exitcode)\n"
     )
     status, _, errors = user.run("", [PYTHON, "forks.py"]).finish()
@@ -109,7 +109,7 @@ def test_runs_killed_in_mid_kernel_fail_no_request_of_a_neighbour(user):
         victim.report()
         kill(victim.pid, signal.SIGKILL)
         victim.finish()
-    wait_for(lambda: len(user.named("gpu-supervisor")) == 1, "the last descriptors to be closed")
+    user.wait_until_only(1, "gpu-supervisor")
     assert_unharmed(neighbour)
 
 

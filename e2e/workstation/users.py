@@ -88,6 +88,9 @@ class User:
         [pid] = self.named(name)
         os.kill(pid, signal.SIGKILL)
 
+    def wait_until_only(self, count, name):
+        wait_for(lambda: len(self.named(name)) == count, f"{count} processes named {name}")
+
     def wait_until_nothing_is_left(self):
         def is_clean():
             assert (self.processes(), self.state.exists()) == ({}, False)

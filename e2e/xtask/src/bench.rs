@@ -26,6 +26,8 @@ enum Suite {
     Placement,
     /// What spawn safety adds to a program's start, and to the time of CPU workers
     SpawnSafe,
+    /// What `gpushare run` adds to a command's start
+    Workstation,
 }
 
 #[derive(clap::Args)]
@@ -57,8 +59,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     let can_run_gpu = options.simulated || cluster::machine_has_gpu();
     let suites = match options.suite {
         Some(suite) => vec![suite],
-        None if can_run_gpu => vec![Suite::Placement, Suite::SpawnSafe, Suite::Control, Suite::Gpu],
-        None => vec![Suite::Placement, Suite::SpawnSafe, Suite::Control],
+        None if can_run_gpu => vec![Suite::Placement, Suite::SpawnSafe, Suite::Workstation, Suite::Control, Suite::Gpu],
+        None => vec![Suite::Placement, Suite::SpawnSafe, Suite::Workstation, Suite::Control],
     };
     let mut worst = 0;
     for suite in suites {
@@ -76,6 +78,19 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
                 in_cluster(workspace, options, "control", cluster, &out)?
             }
             Suite::Placement => status(workspace.cargo().args(["bench", "--workspace", "--bench", "placement"])),
+            Suite::Workstation => {
+                let programs = workspace.build(true)?;
+                let simulated =
+                    (!cluster::machine_has_gpu()).then(|| workspace.root.join("e2e/simulated-driver/with-gpus"));
+                let mut benchmark = cmd!("env");
+                benchmark.args(simulated).arg(&options.python).arg(workspace.root.join("e2e/bench/workstation.py"));
+                benchmark.arg(format!("--out={}", out.display())).env("GPUSHARE", programs.join("gpushare"));
+                status(
+                    benchmark
+                        .env("SIMULATED_GPU", programs.join("simulated-gpu"))
+                        .env("PYTHONPATH", workspace.root.join("e2e/scenarios")),
+                )
+            }
             Suite::SpawnSafe => {
                 let folder = tempfile::tempdir()?;
                 let programs = workspace.build(true)?;

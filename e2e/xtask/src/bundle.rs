@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::{
     artifacts::Artifacts,
     images,
+    release::wheel,
     shell::{Run, cmd, copy, pipe, progress, write},
     spawn_safe,
     workspace::Workspace,
@@ -32,6 +33,7 @@ pub fn pack(workspace: &Workspace, release: bool, into: &Path) -> Result<()> {
     copy(&artifacts.programs, tree.join("programs"))?;
     fs::rename(tree.join("programs/xtask"), tree.join("xtask"))?;
     fs::remove_file(tree.join("programs/crdgen"))?;
+    wheel::write_into(workspace, &artifacts.programs, &tree)?;
     SOURCES.iter().try_for_each(|source| copy(workspace.source(source), tree.join(source)))?;
     spawn_safe::package(workspace, release, &tree.join(spawn_safe::PACKAGE))?;
     let mut compress = cmd!("sh", "-c", "xz --threads=0 --x86 --lzma2=preset=1 >\"$0\"", archive);

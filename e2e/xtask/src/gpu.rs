@@ -9,7 +9,9 @@ use anyhow::{Result, ensure};
 
 use crate::{
     artifacts::Artifacts,
-    bundle, cluster, scenarios,
+    bundle, cluster,
+    release::wheel,
+    scenarios,
     shell::{Run, cmd, interrupted, progress, timeout_setting},
     workspace::Workspace,
 };
@@ -60,10 +62,15 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<u8> {
     let groups = scenarios::groups(&options.python, "e2e/gpu", &options.filters)?;
     ensure!(!groups.is_empty(), "nothing in e2e/gpu has {} in its name", options.filters.join(" or "));
     let (artifacts, _temp_dir) = Artifacts::prepare(workspace, options.release)?;
-    let logs = tempfile::tempdir()?;
+    let (logs, built_wheel) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    if workspace.bundle.is_none() {
+        wheel::write_into(workspace, &artifacts.programs, built_wheel.path())?;
+    }
+    let wheels = format!("GPUSHARE_WHEELS={}", workspace.bundle.as_deref().unwrap_or(built_wheel.path()).display());
     let mut worst = 0;
     for (index, group) in groups.iter().enumerate().take_while(|_| !interrupted()) {
         let mut cluster = group.cluster(&options.python, &options.pytest_flags);
+        cluster.command.splice(..0, ["env".into(), wheels.clone()]);
         cluster.real = !options.simulated;
         cluster.logs = Some(logs.path().join(format!("cluster-{}", index + 1)));
         worst = worst.max(cluster::run(&artifacts, cluster, None)?);

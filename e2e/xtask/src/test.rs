@@ -27,7 +27,8 @@ pub struct Options {
     /// Run only what has one of these in its name: `lint`, `rust`, `spawn-safe`, `workstation`, `conformance`, or a
     /// scenario's file or test
     ///
-    /// `upgrade` runs only when it is named: it upgrades a running release 0.1 to this checkout, and rolls back.
+    /// Two run only when they are named. `upgrade` upgrades a running release 0.1 to this checkout, and rolls back.
+    /// `cargo-install` installs `gpushare` from the last commit, and runs the suite `workstation` with it.
     filters: Vec<String>,
     /// How many suites and clusters run at once [default: one more than the CPUs, up to 6]
     #[arg(long, short)]
@@ -38,6 +39,8 @@ pub struct Options {
     #[arg(last = true)]
     pytest_flags: Vec<String>,
 }
+
+const ONLY_BY_NAME: [&str; 2] = ["upgrade", "cargo-install"];
 
 enum Suite {
     Command(Command),
@@ -101,9 +104,10 @@ fn suites(
     options: &Options,
 ) -> Result<Vec<(String, Suite)>> {
     // `upgrade` names a suite. As a filter it would also select every scenario that mentions an upgrade.
-    let (upgrades, filters): (Vec<_>, Vec<_>) = options.filters.iter().cloned().partition(|name| name == "upgrade");
-    let only_upgrade = !upgrades.is_empty() && filters.is_empty();
-    let groups = if only_upgrade { Vec::new() } else { scenarios::groups(python, "e2e/scenarios", &filters)? };
+    let (named, filters): (Vec<_>, Vec<_>) =
+        options.filters.iter().cloned().partition(|name| ONLY_BY_NAME.contains(&name.as_str()));
+    let only_named = !named.is_empty() && filters.is_empty();
+    let groups = if only_named { Vec::new() } else { scenarios::groups(python, "e2e/scenarios", &filters)? };
     let prometheus = format!("GPUSHARE_PROMETHEUS={}", kit::prometheus(workspace)?.display());
     let crane = format!("GPUSHARE_CRANE={}", kit::program(workspace, kit::CRANE)?.display());
     let old_mps = format!("GPUSHARE_OLD_MPS={}", kit::old_mps(workspace)?.display());
@@ -148,7 +152,12 @@ fn suites(
             suites.push((name.into(), Suite::Command(pytest)));
         }
     }
-    if !upgrades.is_empty() {
+    if named.iter().any(|name| name == "cargo-install") {
+        let mut install = cmd!("e2e/workstation/cargo-install", python);
+        install.env("SIMULATED_GPU", artifacts.programs.join("simulated-gpu"));
+        suites.push(("cargo-install".into(), Suite::Command(install)));
+    }
+    if named.iter().any(|name| name == "upgrade") {
         let cluster = upgrade::cluster(workspace, python, &options.pytest_flags)?;
         suites.push(("upgrade".into(), Suite::Cluster(artifacts.clone().into(), cluster)));
     }

@@ -1,11 +1,13 @@
 //! `cargo xtask release`: one folder with all that is handed to users. docs/releasing.md lists its files.
 //!
-//! This file writes the image and the chart's forms, [`cli`] the kubectl plugin, and [`sbom`] the bill of materials.
-//! [`crates`] finds the libraries in the programs, for that and for their licence notices.
+//! This file writes the image and the chart's forms, [`cli`] the kubectl plugin, [`wheel`] the program for
+//! workstations, and [`sbom`] the bill of materials. [`crates`] finds the libraries in the programs, for that and for
+//! their licence notices.
 
 mod cli;
 mod crates;
 mod sbom;
+pub mod wheel;
 
 use std::{
     fs,
@@ -76,10 +78,12 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let in_image = crates.linked_into(&[&images::PROGRAMS[..], &spawn_safe::TARGETS].concat())?;
     let in_cli = crates.linked_into(&[cli::PROGRAM])?;
     let image = image(workspace, options, &programs, &crates::notices(&in_image)?, scratch.path())?;
-    let sbom = sbom::cyclone_dx(in_image.iter().chain(&in_cli).copied(), &image.layers[0])?;
+    let in_wheel = crates.linked_into(&[wheel::PROGRAM])?;
+    let sbom = sbom::cyclone_dx(in_image.iter().chain(&in_cli).chain(&in_wheel).copied(), &image.layers[0])?;
     write(folder.join(format!("gpushare-{VERSION}.cdx.json")), serde_json::to_string_pretty(&sbom)?)?;
     archive::save(image, &folder.join(format!("gpushare-{VERSION}-image.tar")))?;
     cli::write_archive_and_manifest(workspace, options, &programs, &crates::notices(&in_cli)?, &folder)?;
+    wheel::write_into(workspace, &programs, &folder)?;
     MANUAL.iter().try_for_each(|path| copy(workspace.root.join(path), folder.join(path)))?;
     let sums = "find . -type f -printf '%P\\0' | LC_ALL=C sort -z | xargs -0 sha256sum";
     write(folder.join("SHA256SUMS"), cmd!("bash", "-o", "pipefail", "-c", sums).current_dir(&folder).read()?)?;
