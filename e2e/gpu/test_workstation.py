@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from test_python import PRODUCER_WARNING, PROGRAMS
 from test_sharing import GRINDER, SECONDS, SHARE_MIB
-from users import PYTHON, User
+from users import PYTHON, User, python
 
 from harness import ROOT, run
 from harness.machine import TOOLKIT
@@ -45,10 +45,6 @@ def user(installed):
         with User(4001, installed, Path(name)) as user:
             user.env = TOOLKIT | user.env | {"HOME": name, "USER": "tenant", "OMP_NUM_THREADS": "4"}
             yield user
-
-
-def python(code):
-    return [PYTHON, "-u", "-c", f"from snippet import *\n{code}"]
 
 
 def test_the_seed_programs_run_unmodified(user, installed, real):

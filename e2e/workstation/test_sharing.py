@@ -5,15 +5,13 @@ import os
 import signal
 import subprocess
 from collections import Counter
-from pathlib import Path
 
-from users import PYTHON, python
+from users import DRIVER, PYTHON, python
 
 from harness import run as run_as_root
 from harness import wait_for
 
 SHOW = python("gpu = Gpu(); gpu.compute(); report(**gpu.identify()); sys.stdin.read()")
-DRIVER = Path("/run/nvidia/driver")
 
 
 def server(user, *options, flags="--gpu 0 --memory 2Gi"):
@@ -131,6 +129,15 @@ def test_a_system_that_allows_no_kill_protection_is_named_once(user):
     assert "NoKillProtection" in [finding.get("reason") for finding in user.view("doctor")["findings"]]
     status, _, errors = run.finish()
     assert (status, len(errors.splitlines())) == (0, 1) and "ptrace_scope" in errors
+
+
+def test_without_that_protection_a_killed_run_does_break_its_neighbour(user):
+    neighbour = server(user)
+    code = python("Gpu().launch_long(60); report(); idle()")
+    victim = user.start(*python(SANDBOX), "gpushare", "run", "--gpu=0", *code)
+    victim.report()
+    victim.kill()
+    assert "fatal GPU error" in neighbour.finish()[2]
 
 
 def test_a_fault_is_explained_restarts_nothing_and_the_next_run_works(user):

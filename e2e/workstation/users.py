@@ -2,16 +2,18 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import textwrap
+import threading
 from pathlib import Path
 
 from harness import wait_for
 from harness.waiting import TIMEOUT
 
 PYTHON = "/usr/bin/python3"
+# The simulated driver's folder, or a real one's if it is not among the system's files.
+DRIVER = Path("/run/nvidia/driver" if os.path.exists("/run/nvidia/driver") else "/usr/local/nvidia")
 
 
 def python(code):
@@ -20,6 +22,13 @@ def python(code):
 
 
 class Process(subprocess.Popen):
+    """It is killed at the tests' deadline, so that no read from it waits for ever."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.deadline = threading.Timer(TIMEOUT, self.kill)
+        self.deadline.start()
+
     def report(self):
         """The next line that the program has passed to `report`."""
         line = self.stdout.readline()
@@ -40,8 +49,8 @@ class User:
         self.state = tmp / f"gpushare-{uid}"
         self.options = {"user": uid, "group": uid, "extra_groups": [], "cwd": tmp, "text": True}
         self.env = {
-            "PATH": f"{installed}:{Path(shutil.which('nvidia-cuda-mps-control')).parent}:{os.defpath}",
-            "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+            "PATH": f"{installed}:{DRIVER}/bin:{os.defpath}",
+            "LD_LIBRARY_PATH": f"{DRIVER}/lib64",
             "PYTHONPATH": str(installed),
             "GPUSHARE_TMPDIR": str(tmp),
         }
@@ -51,6 +60,7 @@ class User:
 
     def __exit__(self, *_):
         for process in self.started:
+            process.deadline.cancel()
             process.kill()
             process.wait()
         self.wait_until_nothing_is_left()
