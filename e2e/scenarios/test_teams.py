@@ -1,5 +1,6 @@
 """One GPU at a time, isolation by namespace, init containers, and whole GPUs by model (U53 to U56)."""
 
+import json
 import re
 import urllib.request
 
@@ -123,6 +124,31 @@ def test_a_drain_keeps_to_disruption_budgets_and_leaves_a_pod_with_no_controller
     kubectl("gpushare", "drain", f"{node.name}/{home}", "--force")
     assert "tenants" not in gpus(node)[home]
     assert all(indexes(node, pod) != [home] for pod in ns.wait_ready(2, "app=web"))
+
+
+def test_a_drain_does_not_wait_for_a_replacement_that_is_blocked_on_the_gpu(ns, node):
+    ns.share("small", memory="2Gi")
+    ns.create(deployment("pinned", 1, share="small", **BYPASS))
+    [pod] = ns.wait_ready(1, "app=pinned")
+    set_gpus(node, "cordon", 0, 1, 2, 3)
+    pod.delete()
+    [blocked] = wait_for(lambda: [new for new in ns.pods() if new.name != pod.name], "its replacement")
+    blocked.wait_event("GpuUnavailable")
+    [home] = indexes(node, blocked)
+    assert "stays, and cannot start" in kubectl("gpushare", "drain", f"{node.name}/{home}", "--timeout=20s")
+
+
+def test_a_gpu_node_without_its_node_has_no_gpus_and_is_not_called_drained(api, node):
+    later = {"metadata": {"name": "later"}, "spec": {"gpus": [{"index": 0, "cordoned": True}]}}
+    api.create({"apiVersion": "gpushare.dev/v1alpha1", "kind": "GpuNode", **later})
+    try:
+        for action, index in [("drain", 0), ("cordon", 1)]:
+            assert "no device plugin reports" in kubectl("gpushare", action, f"later/{index}", fails=True)
+        left_behind = json.dumps({"status": node.gpu_node()["status"]})
+        kubectl("patch", "gpunode", "later", "--subresource=status", "--type=merge", "-p", left_behind)
+        wait_for(lambda: "status" not in api.get("GpuNode", "later"), "the operator to remove the status")
+    finally:
+        kubectl("delete", "gpunode", "later")
 
 
 def test_a_reserved_gpu_takes_only_its_team_and_no_team_can_reserve_one(new_namespace, node, release):

@@ -18,7 +18,8 @@ pub fn in_quota(quota: &ResourceQuota, whole_gpu_resource: &str) -> Vec<Mistake>
     for (key, written) in hard {
         let name = ["requests.", "limits."].iter().find_map(|prefix| key.strip_prefix(prefix)).unwrap_or(key);
         let resource = match name {
-            _ if [MEMORY_RESOURCE, WHOLE_RESOURCE, SIDECAR_RESOURCE, whole_gpu_resource].contains(&name) => name,
+            WHOLE_RESOURCE => whole_gpu_resource,
+            _ if [MEMORY_RESOURCE, SIDECAR_RESOURCE, whole_gpu_resource].contains(&name) => name,
             _ if spelling::is_like_our_resource(name) => spelling::meant_resource(name, whole_gpu_resource),
             _ => continue,
         };
@@ -44,6 +45,16 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+
+    #[test]
+    fn whole_gpus_are_limited_only_under_the_name_that_the_chart_gives_them() {
+        let cures = |hard| {
+            let found = in_quota(&from_value(json!({"spec": {"hard": hard}})).unwrap(), "nvidia.com/gpu");
+            Vec::from_iter(found.into_iter().map(|mistake| mistake.cure))
+        };
+        assert_eq!(cures(json!({"requests.gpushare.dev/gpu": "0"})), [r#"write requests.nvidia.com/gpu: "0""#]);
+        assert_eq!(cures(json!({"requests.gpushare.dev/gpu": "0", "requests.nvidia.com/gpu": "1"})), [""; 0]);
+    }
 
     #[test]
     fn a_quota_that_limits_nothing_is_told_what_to_write() {

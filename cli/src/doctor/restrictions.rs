@@ -7,7 +7,7 @@ use super::finding::{Check, Finding};
 
 pub fn check(gpu: &Gpu, settings: &GpuSettings) -> Vec<Finding> {
     let (check, index) = (Check::Gpus, gpu.index);
-    let closed = match gpu.tenants.len() {
+    let closed = match gpu.tenants.iter().filter(|tenant| tenant.blocked.is_none()).count() {
         0 if settings.drain => Some("is drained".into()),
         left if settings.drain => Some(format!("is being drained, with {left} container(s) left")),
         _ => settings.cordoned.then(|| "is cordoned".to_owned()),
@@ -40,8 +40,7 @@ mod tests {
         assert_eq!(said(None, GpuSettings::default()), []);
         let found =
             said(Some("it is kept"), GpuSettings { drain: true, reserved_for: Some("a".into()), ..Default::default() });
-        let expected =
-            [(Outcome::Ok, "1 container(s) left"), (Outcome::Ok, "namespace a"), (Outcome::Warning, "it is kept")];
+        let expected = [(Outcome::Ok, "is drained"), (Outcome::Ok, "namespace a"), (Outcome::Warning, "it is kept")];
         assert_eq!(found.len(), expected.len());
         for ((status, message), (wanted, words)) in found.iter().zip(expected) {
             assert!(*status == wanted && message.contains(words), "{message}");

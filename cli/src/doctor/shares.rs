@@ -32,7 +32,7 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
 fn everything(facts: &Facts) -> Vec<Finding> {
     let check = Check::Shares;
     let Ok(shares) = &facts.shares else { return vec![check.skipped("you may not list GpuShares here")] };
-    let mut findings: Vec<_> = shares.iter().flat_map(share).collect();
+    let mut findings: Vec<_> = shares.iter().flat_map(|own| share(own, facts)).collect();
     for quota in &facts.inventory.quotas {
         let mistakes = mistake::in_quota(quota, &facts.resources.whole_gpu);
         findings.extend(titled(format!("ResourceQuota {}", Key::of(&quota.metadata)), mistakes));
@@ -57,7 +57,7 @@ fn everything(facts: &Facts) -> Vec<Finding> {
 
 fn named_workload(family: &Family, facts: &Facts) -> Vec<Finding> {
     let (check, title) = (Check::Workload, family.title());
-    let mut findings: Vec<_> = workloads::share(family, facts).into_iter().flat_map(share).collect();
+    let mut findings: Vec<_> = workloads::share(family, facts).into_iter().flat_map(|own| share(own, facts)).collect();
     let own = workloads::check(check, family, facts);
     if !own.is_empty() {
         findings.extend(own);
@@ -76,8 +76,18 @@ fn titled(title: String, mistakes: Vec<Mistake>) -> impl Iterator<Item = Finding
     mistakes.into_iter().map(with_title).map(|mistake| workloads::of_mistake(Check::Shares, mistake))
 }
 
-fn share(share: &GpuShare) -> impl Iterator<Item = Finding> {
-    titled(Key::of(&share.metadata).to_string(), mistake::in_share(&share.spec)).chain(status(share))
+fn share(share: &GpuShare, facts: &Facts) -> impl Iterator<Item = Finding> + use<> {
+    let status = status(share).filter(|finding| !repeats_a_refusal(finding, share, facts));
+    titled(Key::of(&share.metadata).to_string(), mistake::in_share(&share.spec)).chain(status)
+}
+
+/// Whether the share is not ready because of a refusal that is reported with its workload.
+fn repeats_a_refusal(finding: &Finding, share: &GpuShare, facts: &Facts) -> bool {
+    let first = share.status.as_ref().and_then(|status| status.blocked_workloads.first());
+    first.filter(|first| finding.reason.as_ref() == Some(&first.reason)).is_some_and(|first| {
+        let is_beside_it = |family: &&Family| family.root.metadata.namespace == share.metadata.namespace;
+        facts.inventory.families.iter().filter(is_beside_it).any(|family| workloads::is_refusal_of(family, first))
+    })
 }
 
 fn status(share: &GpuShare) -> Option<Finding> {
@@ -117,4 +127,48 @@ fn status(share: &GpuShare) -> Option<Finding> {
             format!("do as that says; `kubectl describe gpushare {name} -n {namespace}` has more"),
         ),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use gpushare_api::{
+        condition::Verdict,
+        share_status::{BlockedWorkload, GpuShareStatus},
+        workload::Workload,
+    };
+    use serde_json::{from_value, json};
+
+    use super::{
+        super::{family::Refusal, inventory::Inventory},
+        *,
+    };
+
+    /// The Deployment `web` is refused by a quota, and its share's status lists `listed`.
+    fn found(ready: Verdict, listed: &str, reason: &str) -> Vec<String> {
+        let blocked = BlockedWorkload {
+            kind: "Deployment".into(),
+            name: listed.into(),
+            reason: reason.into(),
+            message: String::new(),
+        };
+        let conditions = vec![ready.into_condition(READY, &[], Default::default())];
+        let status = Some(GpuShareStatus { conditions, blocked_workloads: vec![blocked], ..Default::default() });
+        let share = GpuShare { status, ..GpuShare::new("s", gpushare_api::GpuShareSpec::of("2Gi".parse().unwrap())) };
+        let pod = from_value(json!({"metadata": {"labels": {SHARE_LABEL: "s"}}})).unwrap();
+        let metadata = from_value(json!({"name": "web"})).unwrap();
+        let root = Workload { kind: "Deployment".into(), metadata, pod, ..Workload::default() };
+        let refusal = Some(Refusal { message: "exceeded quota".into(), job: None, is_foreseen: false });
+        let inventory =
+            Inventory { families: vec![Family { root, refusal, ..Family::default() }], ..Inventory::default() };
+        let findings = check(&Facts { shares: Ok(vec![share]), inventory, ..Facts::none() });
+        findings.into_iter().filter_map(|finding| finding.reason).collect()
+    }
+
+    #[test]
+    fn a_refusal_is_reported_once_and_no_longer_fails_once_it_is_cured() {
+        let refused = || Verdict::no(ShareReadyReason::QuotaExceeded, "");
+        assert_eq!(found(refused(), "web", "QuotaExceeded"), ["PodsRefused"]);
+        assert_eq!(found(refused(), "other", "QuotaExceeded"), ["QuotaExceeded", "PodsRefused"]);
+        assert_eq!(found(Verdict::yes(ShareReadyReason::NoPods, ""), "web", "AwaitingRetry"), ["AwaitingRetry"]);
+    }
 }

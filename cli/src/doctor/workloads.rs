@@ -7,8 +7,9 @@ use gpushare_api::{
     mistake::{self, Mistake, Surroundings},
     names::SHARE_LABEL,
     pod::{self, WaitingState},
-    reason::MistakeReason,
+    reason::{MistakeReason, WorkloadReason},
     record::Record,
+    share_status::BlockedWorkload,
     workload::Demand,
 };
 use k8s_openapi::api::core::v1::Pod;
@@ -32,9 +33,9 @@ pub fn check(check: Check, family: &Family, facts: &Facts) -> Vec<Finding> {
             |finding: &Finding| finding.reason.as_deref() == Some(MistakeReason::ShareNotFound.into());
         match &family.refusal {
             Some(refusal) if refusal.is_foreseen && findings.iter().any(share_not_found) => {}
-            Some(refusal) if names_a_share_that_exists(refusal, family, facts) => findings.push(check.warning(
-                "AwaitingRetry",
-                "its pods were refused before their share existed, and its controller has not tried again yet",
+            Some(refusal) if is_cured(refusal, family, facts) => findings.push(check.warning(
+                WorkloadReason::AwaitingRetry.into(),
+                "what refused its pods has changed, and its controller has not tried again yet",
                 "wait, or change the workload, as `kubectl rollout restart` does",
             )),
             Some(refusal) => {
@@ -94,7 +95,21 @@ fn mistakes(family: &Family, facts: &Facts) -> impl Iterator<Item = Mistake> {
     mistake::in_workload(&family.root, &surroundings).into_iter()
 }
 
-fn names_a_share_that_exists(refusal: &Refusal, family: &Family, facts: &Facts) -> bool {
+/// Whether an entry in a share's status is about the refusal that [`check`] reports for this family.
+pub fn is_refusal_of(family: &Family, blocked: &BlockedWorkload) -> bool {
+    family.refusal.as_ref().is_some_and(|refusal| match &refusal.job {
+        Some(job) => blocked.kind == "Job" && blocked.name == *job,
+        None => blocked.kind == family.root.kind && blocked.name == family.name(),
+    })
+}
+
+/// The operator tells that for a share that exists. Otherwise the share that was missing must exist now.
+fn is_cured(refusal: &Refusal, family: &Family, facts: &Facts) -> bool {
+    let status = share(family, facts).and_then(|share| share.status.as_ref());
+    let entry = status.and_then(|status| status.blocked_workloads.iter().find(|entry| is_refusal_of(family, entry)));
+    if !refusal.is_foreseen && entry.is_some_and(|entry| entry.reason.parse() == Ok(WorkloadReason::AwaitingRetry)) {
+        return true;
+    }
     let named = refusal.message.split_once("no GpuShare \"").and_then(|(_, rest)| rest.split_once('"'));
     named.is_some_and(|(share, _)| facts.share(family.namespace(), share).is_some())
 }

@@ -64,7 +64,7 @@ pub async fn drain(cluster: &Cluster, options: &DrainOptions, format: Option<For
             }
             reasons.insert(pod.uid.clone(), (pod.state, Instant::now(), reason));
         }
-        pods.retain(|_, pod| pod.state != State::DaemonSet);
+        pods.retain(|_, pod| ![State::DaemonSet, State::Blocked].contains(&pod.state));
         if pods.is_empty() || dry_run != DryRun::None {
             say(&format!("GPU {target} drained{}", dry_run.suffix()))?;
             return print_report(target, &written, format);
@@ -82,6 +82,8 @@ pub async fn drain(cluster: &Cluster, options: &DrainOptions, format: Option<For
 }
 
 async fn pods_on(cluster: &Cluster, node: &GpuNode, target: &Target) -> Result<BTreeMap<Key, Remaining>> {
+    // Pods with whole GPUs keep running on a node that is disabled.
+    ensure!(node.status.is_some(), "cannot tell which pods are on GPU {target}: {}", settings::no_status(&target.node));
     let on_node = all().fields(&format!("spec.nodeName={}", target.node));
     let pods = cluster.list(cluster.all_objects::<Pod>(), on_node).await?.map_err(|_| {
         anyhow!("you may not list every namespace's pods: follow the drain with `kubectl gpushare top` instead")
@@ -111,6 +113,9 @@ async fn advance(cluster: &Cluster, node: &GpuNode, key: &Key, pod: &Remaining, 
     let plugin_is_gone = node.status.as_ref().is_some_and(|status| status.plugin_is_gone());
     Ok(match pod.state {
         State::DaemonSet | State::Static => "stays, because it belongs to its node".into(),
+        State::Blocked => {
+            "stays, and cannot start: it bypassed gpushare's scheduler, and so would its replacement".into()
+        }
         State::Terminating => "is terminating".into(),
         State::Unreleased if plugin_is_gone => "is gone, but its node has no device plugin to confirm that".into(),
         State::Unreleased => "is gone, and its node is releasing the GPU".into(),

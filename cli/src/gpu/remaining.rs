@@ -10,6 +10,8 @@ use kube::ResourceExt;
 pub enum State {
     /// The operator evicts it.
     Controlled,
+    /// It has a controller, and may not start on the GPU. The operator leaves it, as its replacement would come back.
+    Blocked,
     NoController,
     DaemonSet,
     Static,
@@ -33,7 +35,8 @@ pub fn on(gpu: &Gpu, pods: &[Pod]) -> BTreeMap<Key, Remaining> {
     for pod in pods.iter().filter(|pod| !pod::has_ended(pod)) {
         let (key, uid) = (Key::of(&pod.metadata), pod.uid().unwrap_or_default());
         // The kubelet knows a static pod by another UID than the API server does.
-        let state = state(pod);
+        let is_blocked = gpu.tenants.iter().any(|tenant| tenant.pod_uid == uid && tenant.blocked.is_some());
+        let state = state(pod, is_blocked);
         let is_tenant = remaining.get(&key).is_some_and(|tenant| tenant.uid == uid || state == State::Static);
         if is_tenant || (pod::is_unallocated(pod) && pod::planned_gpus(pod).any(|uuid| uuid == gpu.uuid)) {
             remaining.insert(key, Remaining { uid, state });
@@ -42,13 +45,14 @@ pub fn on(gpu: &Gpu, pods: &[Pod]) -> BTreeMap<Key, Remaining> {
     remaining
 }
 
-fn state(pod: &Pod) -> State {
+fn state(pod: &Pod, is_blocked: bool) -> State {
     let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
     match controller.map(|owner| owner.kind.as_str()) {
         _ if pod.metadata.deletion_timestamp.is_some() => State::Terminating,
         None => State::NoController,
         Some("DaemonSet") => State::DaemonSet,
         Some("Node") => State::Static,
+        Some(_) if is_blocked => State::Blocked,
         Some(_) => State::Controlled,
     }
 }

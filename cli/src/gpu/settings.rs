@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use gpushare_api::{GpuNode, gpu_settings::GpuSettings};
+use gpushare_api::{GpuNode, gpu_settings::GpuSettings, names::ENABLED_LABEL};
 use kube::{ResourceExt, api::PatchParams};
 use serde_json::json;
 
@@ -80,6 +80,11 @@ pub async fn read(cluster: &Cluster, node: &str) -> Result<GpuNode> {
     })
 }
 
+/// Why a GpuNode has only a spec, and the cure.
+pub fn no_status(node: &str) -> String {
+    format!("no device plugin reports on {node}. Join it to the cluster, with the label {ENABLED_LABEL}=true")
+}
+
 /// The write's condition is the generation and not the resource version, which changes with every write of the status.
 pub async fn write(cluster: &Cluster, target: &Target, change: &Change, dry_run: DryRun) -> Result<Written> {
     let name = &target.node;
@@ -88,6 +93,7 @@ pub async fn write(cluster: &Cluster, target: &Target, change: &Change, dry_run:
         // The entry of a GPU that has been removed can still be cleared.
         let has_entry = node.spec.gpus.iter().any(|entry| entry.index == target.index);
         if target.find(&node).is_none() && !has_entry {
+            ensure!(node.status.is_some(), "cannot find GPU {target}: {}", no_status(name));
             let known = target::names(&node).join(", ");
             ensure!(!known.is_empty(), "{name} reports no GPUs: `kubectl describe gpunode {name}` says why");
             bail!("{name} has no GPU {}: it has {known}", target.index);

@@ -111,9 +111,11 @@ impl Overview {
     /// For someone who may read GpuNodes.
     pub fn of_nodes(nodes: &[GpuNode], pending: Listed<Pod>, namespace: Option<&str>) -> Self {
         let mut report = Self::default();
-        for (node, spec, status) in
-            nodes.iter().filter_map(|node| Some((node.name_any(), &node.spec, node.status.as_ref()?)))
-        {
+        for (node, spec, status) in nodes.iter().map(|node| (node.name_any(), &node.spec, &node.status)) {
+            let Some(status) = status else {
+                report.notes.push(format!("{node} takes no pods: it is disabled, or has not joined the cluster."));
+                continue;
+            };
             if let Some(closed) = condition::find(&status.conditions, READY).filter(|_| !status.is_open()) {
                 report.notes.push(format!("{node} takes no new pods. {}", closed.message));
             }
@@ -318,6 +320,12 @@ mod tests {
             assert_eq!(Vec::from_iter(report.pods.iter().map(|row| row.container.as_str())), [shown]);
             assert!(report.waiting.is_empty());
         }
+    }
+
+    #[test]
+    fn a_node_that_has_only_a_spec_is_mentioned() {
+        let report = Overview::of_nodes(&[GpuNode::new("later", Default::default())], Ok(Vec::new()), None);
+        assert!(report.notes[0].starts_with("later takes no pods"));
     }
 
     #[test]

@@ -72,7 +72,11 @@ impl NodeAction {
 }
 
 pub fn decide(facts: &NodeFacts, cluster: &ClusterFacts, settings: &NodeSettings, now: Instant) -> Vec<NodeAction> {
-    let Some(labels) = &facts.labels else { return Vec::new() };
+    let Some(labels) = &facts.labels else {
+        // A GpuNode that an administrator created has no owner, so it outlives its Node. Its GPUs must not.
+        let is_left_behind = facts.pods.is_empty() && facts.gpu_node.as_ref().is_some_and(|node| node.has_settings);
+        return Vec::from_iter(is_left_behind.then_some(NodeAction::ReleaseNode));
+    };
     let has_clients = facts.has_clients();
     let mut actions = Vec::new();
 
@@ -183,6 +187,14 @@ mod tests {
         ] {
             assert_eq!(names(settled.clone()), [""; 0], "{settled:?}");
         }
+    }
+
+    #[test]
+    fn an_administrators_gpu_node_loses_its_status_with_its_node() {
+        let mut facts = NodeFacts { labels: None, ..node(&[]) };
+        assert_eq!(names(facts.clone()), [""; 0]);
+        facts.gpu_node.as_mut().unwrap().has_settings = true;
+        assert_eq!(names(facts), ["ReleaseNode"]);
     }
 
     #[test]

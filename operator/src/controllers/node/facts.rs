@@ -51,6 +51,8 @@ pub struct NodeLabels {
 pub struct GpuNodeFacts {
     pub ready: Option<Condition>,
     pub keeper_up_to_date: Option<Condition>,
+    /// Its spec cordons or reserves a GPU.
+    pub has_settings: bool,
     pub is_open: bool,
     pub plugin_is_gone: bool,
     pub gpu_count: usize,
@@ -91,6 +93,7 @@ impl GpuNodeFacts {
         Self {
             ready: condition::find(&status.conditions, READY).cloned(),
             keeper_up_to_date: condition::find(&status.conditions, KEEPER_UP_TO_DATE).cloned(),
+            has_settings: !spec.gpus.is_empty(),
             is_open: status.is_open(),
             plugin_is_gone: status.plugin_is_gone(),
             gpu_count: status.gpus.len(),
