@@ -5,6 +5,7 @@ GPUSHARE=target/debug/gpushare e2e/simulated-driver/with-gpus --gpus 2x16 pytest
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,17 @@ import pytest
 from users import User
 
 from harness import ROOT
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_signals():
+    """Under `nohup` or in a script's background job, pytest ignores these signals, and so would its children.
+
+    A handler that does nothing has the same effect on pytest, but `exec` resets it to the default.
+    """
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
