@@ -42,7 +42,8 @@ def test_top_is_live_while_the_gpunode_is_written_only_for_news(ns, node, api, r
         wait_for(lambda least=512 * step: top()["pods"][0]["usedMib"] >= least, "top to follow")
         behind += gpu_status(node)["tenants"][0]["usedMib"] < 512 * step
         pod.touch(f"/tmp/{step}")
-    assert behind > 0 and top()["notes"] == []
+    [only_note] = top()["notes"]
+    assert behind > 0 and only_note.startswith("absent-0 and 398 more take no pods")
 
     kubectl("create", "clusterrolebinding", "reader", "--clusterrole=gpushare-view", "--user=reader")
-    wait_for(lambda: "up to 40 s old" in top("--as=reader")["notes"][-1], "a user without pods/proxy to be told")
+    wait_for(lambda: "up to 40 s old" in " ".join(top("--as=reader")["notes"]), "a user without pods/proxy to be told")

@@ -110,10 +110,10 @@ pub fn suggested_gib(peak_mib: u64) -> Option<u32> {
 impl Overview {
     /// For someone who may read GpuNodes.
     pub fn of_nodes(nodes: &[GpuNode], pending: Listed<Pod>, namespace: Option<&str>) -> Self {
-        let mut report = Self::default();
+        let (mut report, mut without_status) = (Self::default(), Vec::new());
         for (node, spec, status) in nodes.iter().map(|node| (node.name_any(), &node.spec, &node.status)) {
             let Some(status) = status else {
-                report.notes.push(format!("{node} takes no pods: it is disabled, or has not joined the cluster."));
+                without_status.push(node);
                 continue;
             };
             if let Some(closed) = condition::find(&status.conditions, READY).filter(|_| !status.is_open()) {
@@ -127,7 +127,15 @@ impl Overview {
                 }
             }
         }
-        if nodes.is_empty() {
+        report.notes.extend(match &without_status[..] {
+            [] => None,
+            [node] => Some(format!("{node} takes no pods: it is disabled, or has not joined the cluster.")),
+            [node, others @ ..] => Some(format!(
+                "{node} and {} more take no pods: they are disabled, or have not joined the cluster.",
+                others.len()
+            )),
+        });
+        if without_status.len() == nodes.len() {
             report.notes.push("No node offers GPUs: `kubectl gpushare doctor` says why.".into());
         }
         match pending {
@@ -323,9 +331,13 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_has_only_a_spec_is_mentioned() {
-        let report = Overview::of_nodes(&[GpuNode::new("later", Default::default())], Ok(Vec::new()), None);
-        assert!(report.notes[0].starts_with("later takes no pods"));
+    fn nodes_that_have_only_a_spec_share_one_note() {
+        let nodes = ["a", "b", "c"].map(|name| GpuNode::new(name, Default::default()));
+        for (count, words) in [(1, "a takes no pods"), (3, "a and 2 more take no pods")] {
+            let notes = Overview::of_nodes(&nodes[..count], Ok(Vec::new()), None).notes;
+            assert_eq!(notes.len(), 2, "{notes:?}");
+            assert!(notes[0].starts_with(words) && notes[1].starts_with("No node offers GPUs"), "{notes:?}");
+        }
     }
 
     #[test]
