@@ -18,6 +18,8 @@ use serde::Serialize;
 use super::team::TeamRows;
 use crate::{cluster::Listed, pods};
 
+const NO_NODE_OFFERS_GPUS: &str = "No node offers GPUs: `kubectl gpushare doctor` says why.";
+
 #[derive(Debug, Default, Serialize)]
 pub struct Overview {
     /// Null for all namespaces.
@@ -136,7 +138,7 @@ impl Overview {
             )),
         });
         if without_status.len() == nodes.len() {
-            report.notes.push("No node offers GPUs: `kubectl gpushare doctor` says why.".into());
+            report.notes.push(NO_NODE_OFFERS_GPUS.into());
         }
         match pending {
             Ok(pending) => report.waiting = pending.iter().filter_map(waiting).collect(),
@@ -282,11 +284,12 @@ impl Overview {
         }
     }
 
-    /// Leaves out the pods of other nodes.
+    /// Leaves out the pods of other nodes, and the note about all nodes, which one node cannot show to be true.
     pub fn retain_node(&mut self, node: Option<&str>) {
         let Some(node) = node else { return };
         self.pods.retain(|entry| entry.node == node);
         self.waiting.retain(|entry| entry.node.as_ref().is_none_or(|own| own == node));
+        self.notes.retain(|note| note != NO_NODE_OFFERS_GPUS);
     }
 }
 
@@ -338,6 +341,13 @@ mod tests {
             assert_eq!(notes.len(), 2, "{notes:?}");
             assert!(notes[0].starts_with(words) && notes[1].starts_with("No node offers GPUs"), "{notes:?}");
         }
+    }
+
+    #[test]
+    fn the_view_of_one_node_says_nothing_about_the_others() {
+        let mut report = Overview::of_nodes(&[GpuNode::new("a", Default::default())], Ok(Vec::new()), None);
+        report.retain_node(Some("a"));
+        assert_eq!(report.notes, ["a takes no pods: it is disabled, or has not joined the cluster."]);
     }
 
     #[test]
