@@ -50,12 +50,13 @@ def test_a_node_heals_when_its_state_folder_is_emptied(ns, node, release):
     ns.share("two", memory="2Gi")
     busy = server(ns, "busy", "two")
     busy.report()
-    later = f"wait_for_file('/state/go'); {ECHO}; idle()"
+    later = f"print('started', flush=True); wait_for_file('/state/go'); {ECHO}; idle()"
     state = {
         "volumes": [{"name": "state", "emptyDir": {}}],
         "main": {"volumeMounts": [{"name": "state", "mountPath": "/state"}]},
     }
-    idle = ns.pod("idle", later, share="two", restartPolicy="Always", **state).wait_ready()
+    idle = ns.pod("idle", later, share="two", restartPolicy="Always", **state)
+    idle.wait_log("started")
     ours = {pod.name for pod in release.pods()}
 
     for entry in Path("/var/lib/gpushare").iterdir():

@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from sandbox import our_lines, quiet
+from sandbox import Sandbox, install, our_lines, quiet
 
 ACTIVE = "import sys; print('gpushare_spawn' in sys.modules)"
 PATHS = """
@@ -89,3 +89,22 @@ def test_a_framework_that_is_not_as_we_expect_imports_as_usual(box):
         box.output("import cupy; print(cupy.VALUE, type(cupy.__loader__).__name__)", hooks_may_fail=True)
         == "3 SourceFileLoader"
     )
+
+
+@pytest.mark.parametrize("loaded", ["", "import ctypes, multiprocessing"], ids=["nothing loaded", "hooks loaded"])
+def test_a_program_goes_on_when_our_files_are_deleted(box, tmp_path, loaded):
+    box = Sandbox(box.python, install(tmp_path / "ours"), tmp_path)
+    program = f"""
+        import os, shutil
+        {loaded}
+        shutil.rmtree("ours/python")
+        import ctypes, multiprocessing
+        assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+        if os.fork() == 0:
+            os._exit(7)
+        print(os.WEXITSTATUS(os.wait()[1]))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply(abs, [-3]))
+    """
+    box.write("app.py", program)
+    assert quiet(box.command(box.python, "app.py", hooks_may_fail=True)) == "7\n3"

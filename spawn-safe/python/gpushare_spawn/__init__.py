@@ -47,7 +47,9 @@ def call(name: str, *arguments: object) -> object:
     try:
         return getattr(__import__(f"{__name__}.{module}", fromlist=[function]), function)(*arguments)
     except Exception as error:
-        __import__(f"{__name__}.report", fromlist=["skipped"]).skipped(name, error)
+        # The cause may be that our files are out of reach: deleted from the node, or hidden by a `chroot`.
+        if module != "report":
+            call("report.skipped", name, error)
         return None
 
 
