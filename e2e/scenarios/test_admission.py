@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import ApiError, container, wait_for
+from harness import ApiError, container, wait_for, wait_refused
 
 MEMORY = "gpushare.dev/memory-gib"
 
@@ -149,7 +149,7 @@ def test_a_copy_of_an_admitted_pod_is_admitted_as_it_is_until_its_share_changes(
     ns.share("s", memory="2Gi", computeLimitPercent=60)
     cap = "gpushare.dev/compute-limit-percent"
     wait_for(lambda: ns.pod("new", share="s", dry_run=True).created["metadata"]["annotations"][cap] == "51", "the edit")
-    assert "rather than from a copy" in refusal(ns.create, copy, dry_run=True)
+    assert "rather than from a copy" in wait_refused(lambda: ns.create(copy, dry_run=True))
 
 
 def test_the_record_and_the_plan_cannot_be_changed(ns):

@@ -37,7 +37,7 @@ def test_a_container_that_keeps_overrunning_is_stopped_and_backs_off_and_its_nei
     offender = ns.pod("offender", "neighbours.overrun()", share="four", restartPolicy="Always")
 
     wait_for(lambda: offender.events("BackOff"), "the kubelet to back off")
-    assert any("again and again" in event["message"] for event in offender.events("GpuMemoryExceeded"))
+    wait_for(lambda: "again and again" in str(offender.events("GpuMemoryExceeded")), "the offender to be told")
     assert "went over its share" in neighbour.wait_event("GpuMemoryTaken")["message"]
     assert (neighbour.restarts(), neighbour.events("GpuMemoryExceeded")) == (0, [])
 
@@ -55,7 +55,7 @@ def test_a_pod_with_sixty_processes_leaves_a_context_for_a_placed_neighbour(ns, 
     wait_for(lambda: gpu_status(node)["contexts"] == 48, "the GPU to be full")
     assert f"47 are those of {ns.name}/greedy" in kubectl("gpushare", "doctor")
     assert "48/48" in ns.kubectl("gpushare", "top")
-    assert "MPS contexts" in ns.kubectl("gpushare", "doctor", "greedy", fails=True)
+    wait_for(lambda: "MPS contexts" in ns.kubectl("gpushare", "doctor", "greedy", fails=True), "doctor to name it")
 
 
 def test_an_image_with_a_newer_libcuda_runs_within_its_memory_and_is_told(ns):

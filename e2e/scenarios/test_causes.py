@@ -178,7 +178,7 @@ def test_gpus_that_are_kept_or_cordoned_are_no_room_and_top_says_who_keeps_them(
     other.pod("keeper", share="alone")
     wait_room(ns, "ours", 15, 1)
     assert wait_room(other, "alone", 46, 20)["isolatedGpus"] == {"used": 1}
-    assert re.search(rf"-{{40}} +0/47Gi .* isolated by {other.name}/alone$", gpu_line(1))
+    wait_for(lambda: re.search(rf"-{{40}} +0/47Gi .* isolated by {other.name}/alone$", gpu_line(1)), "top to say who")
     kept = json.loads(kubectl("gpushare", "top", "-A", "-ojson"))["gpus"][1]
     assert (kept["availableGib"], kept["keptFor"]["namespace"]) == (0, other.name)
 
@@ -189,10 +189,10 @@ def test_gpus_that_are_kept_or_cordoned_are_no_room_and_top_says_who_keeps_them(
     set_gpus({"index": 0, "cordoned": True}, {"index": 1, "reservedFor": other.name})
     assert other.name not in ready_says(ns, "ours", "GpusReserved")
     wait_room(ns, "ours", 0, 0)
-    assert gpu_line(0).endswith("cordoned")
+    wait_for(lambda: gpu_line(0).endswith("cordoned"), "the cordon in top")
     set_gpus({"index": 0, "drain": True}, {"index": 1, "cordoned": True})
     ready_says(ns, "ours", "GpusCordoned")
-    assert gpu_line(0).endswith("draining")
+    wait_for(lambda: gpu_line(0).endswith("draining"), "the drain in top")
 
     ns.pod("bypass", share="ours", nodeName=node.name)
     wait_for(lambda: ns.get("GpuShare", "ours")["status"]["waiting"][0]["reason"] == "GpuNotAllowed", "the blocked pod")

@@ -34,7 +34,7 @@ def test_a_cap_is_lowered_on_an_h100_and_kept_on_an_older_card(ns):
     why = "the share's 43 % would make cuBLAS give wrong results on this GPU"
     expected = {"computeLimitPercent": 27, "computeLimitSafety": "Safe", "computeLimitMessage": why}
     assert expected.items() <= entry(ns, "lowered").items()
-    assert condition(ns.get("GpuShare", "lowered"), "Ready")["status"] == "True"
+    wait_for(lambda: condition(ns.get("GpuShare", "lowered"), "Ready")["status"] == "True", "the share to be ready")
     assert f"compute cap 27 % ({why})" in lowered.logs("gpushare")
     assert entry(ns, "kept")["computeLimitPercent"] == 43 and "computeLimitMessage" not in entry(ns, "kept")
 
@@ -62,10 +62,10 @@ def test_a_running_pod_with_an_unsafe_cap_is_flagged(ns):
     pod = start(ns, "old", "HBM3", pod={"env": {CAP: 43}}, computeLimitPercent=43)
     assert pod.report()["multiprocessors"] == 56
     assert "replace the pod" in pod.wait_event("UnsafeComputeLimit")["message"]
-    assert "43 % makes cuBLAS give wrong results" in entry(ns, "old")["problem"]
+    wait_for(lambda: "43 % makes cuBLAS give wrong results" in entry(ns, "old")["problem"], "the share to say so")
     ready = condition(ns.get("GpuShare", "old"), "Ready")
     assert (ready["status"], ready["reason"]) == ("False", "UnsafeComputeLimit")
-    assert "43 % makes cuBLAS give wrong results" in pod.logs("gpushare")
+    pod.wait_log("43 % makes cuBLAS give wrong results", "gpushare")
     assert "UnsafeComputeLimit" in kubectl("gpushare", "doctor", "old", "-n", ns.name, "-o", "json", fails=True)
 
 

@@ -93,4 +93,5 @@ def test_an_old_driver_is_named_by_its_version_and_its_gpus_are_offered_whole(ns
     ns.share("two", memory="2Gi")
     assert "too old for shares" in ns.pod("shared", share="two").wait_unschedulable()
     assert ns.pod("whole", IDENTIFY, main=WHOLE).report()["mps"] is False
-    assert node.allocatable() == 0 and pids("nvidia-cuda-mps-control") == []
+    wait_for(lambda: node.allocatable() == 0, "the node to offer no shares")
+    assert pids("nvidia-cuda-mps-control") == []

@@ -39,7 +39,7 @@ def test_no_pod_is_evicted_while_most_gpus_are_failed(ns, node, release):
         node.gpu("lose", lost)
 
     assert "eviction.maxFailedPercent" in pod.wait_event("GpuEvictionSkipped")["message"]
-    assert "gpushare_eviction_paused 1" in metrics(release, "operator")
+    wait_for(lambda: "gpushare_eviction_paused 1" in metrics(release, "operator"), "the metric")
     stays(lambda: [found.name for found in ns.pods()] == [pod.name], "the pod stays", seconds=2)
 
     node.gpu("restore", other)
@@ -67,11 +67,11 @@ def test_a_deployment_leaves_a_lost_gpu_which_stays_failed_until_it_is_removed(a
 
     release.pods(named="plugin")[0].delete()
     release.wait_ready(1, named="plugin")
+    wait_for(lambda: "Failed: NVML cannot find it" in kubectl("gpushare", "top", "-A"), "the new plugin's report")
     assert wait_node_reason(node, "Serving") == "2 of 3 GPUs are healthy."
     assert (gpu_status(node, index)["uuid"], gpu_status(node, index)["health"]) == (uuid, "Failed")
     [healthy] = re.findall(rf"^gpushare_gpu_healthy.*{uuid}.* (\S+)$", metrics(release, "plugin"), re.M)
     assert float(healthy) == 0
-    assert "Failed: NVML cannot find it" in kubectl("gpushare", "top", "-A")
     cure = f"gpushare.dev/removed-gpus={uuid}"
     assert cure in "".join(kubectl("gpushare", "doctor", fails=True).split())
 

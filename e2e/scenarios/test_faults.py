@@ -15,6 +15,7 @@ from harness.tenants import (
     serving,
     signal_by_file,
     wait_health,
+    wait_seen,
     wait_serving_again,
 )
 
@@ -29,7 +30,7 @@ def two_gpus(ns, node):
     b, c = server(ns, "b", "near", "--stay-broken"), server(ns, "c", "far")
     assert b.report()["uuid"] != c.report()["uuid"]
     index = [gpu_status(node, n)["uuid"] for n in (0, 1)].index(b.report()["uuid"])
-    wait_for(lambda: gpu_status(node, index)["contexts"] == 1, "the plugin to have seen b")
+    wait_seen(node, b)
     return b, c, index
 
 
@@ -47,13 +48,13 @@ def node_event(api, reason, about):
 
 
 def test_an_illegal_access_restarts_the_pods_of_that_gpu_alone(two_gpus, api, ns, node, new_namespace):
-    b, c, index = two_gpus
+    b, c, _ = two_gpus
     uuid = b.report()["uuid"]
     code = "gpu = Gpu(); wait_for_file('/tmp/go')\ntry: gpu.illegal_access()\nfinally: idle()"
     other = new_namespace()
     other.share("elsewhere", memory="2Gi")
     a = other.pod("a", code, share="elsewhere")
-    wait_for(lambda: gpu_status(node, index)["contexts"] == 2, "the plugin to have seen a")
+    wait_seen(node, a)
     signal_by_file(a)
 
     wait_serving_again(b)
@@ -87,7 +88,8 @@ def test_the_keepers_death_restarts_a_container_whose_main_process_outlives_its_
         idle()
     """
     pod = ns.pod("supervisor", code, share="small", restartPolicy="Always")
-    wait_for(lambda: sum(gpu_status(node, n)["contexts"] for n in (0, 1)) == 1, "the plugin to have seen the worker")
+    pod.report()
+    wait_seen(node, pod)
     os.kill(pids("gpushare-keeper")[0], signal.SIGKILL)
     wait_serving_again(pod)
     assert pod.report()["mps"] is True

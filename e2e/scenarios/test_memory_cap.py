@@ -59,8 +59,7 @@ def test_memory_that_a_killed_worker_leaves_to_its_child_is_still_the_containers
         idle()
     """
     pod = ns.pod("leaky", code, share="two").wait_phase("Failed")
-    said = [event["message"] for event in pod.events("GpuMemoryExceeded")]
-    assert any("ended 1 of its 1 CUDA processes" in message for message in said)
+    wait_for(lambda: "ended 1 of its 1 CUDA processes" in str(pod.events("GpuMemoryExceeded")), "the first event")
     wait_for(lambda: "forked children lived on" in str(pod.events("GpuMemoryExceeded")), "the second event")
 
 
@@ -96,7 +95,7 @@ def test_a_process_outside_mps_is_reported_and_still_capped(ns):
 def test_a_process_that_fills_its_share_exactly_is_left_alone(ns, node):
     ns.share("two", memory="2Gi")
     full = ns.pod("full", "gpu = Gpu()\nwhile gpu.can_allocate(2): pass\nreport()\nidle()", share="two")
-    full.report()
+    full.wait_ready().report()
     wait_for(lambda: gpu_status(node)["tenants"][0]["usedMib"] == 2048, "the plugin to have seen it full")
     assert (full.phase(), full.events("GpuMemoryExceeded")) == ("Running", [])
 

@@ -91,6 +91,7 @@ def workload(kind, name, own_labels=None, **options):
 def test_every_kind_is_warned_of_every_mistake_and_of_nothing_else(ns, ada):
     ns.share("small", memory="2Gi")
     ns.share("big", memory="8Gi")
+    wait_for(lambda: ns.get("GpuShare", "big")["status"], "the operator to know of both shares")
 
     def warnings(kind, **options):
         ns.api.warnings.clear()

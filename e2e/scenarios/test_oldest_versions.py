@@ -19,5 +19,5 @@ def test_pods_share_a_gpu_beside_a_whole_one_and_hold_back_an_uninstall(api, ns,
     assert [(seen["mps"], seen["beyond"]) for seen in (whole, first, second)] == [(False, True), *[(True, False)] * 2]
     assert whole["uuid"] != first["uuid"] == second["uuid"]
     wait_for(lambda: ns.get("GpuShare", "pair")["status"]["runningPods"] == 2, "the share to count its pods")
-    kubectl("gpushare", "doctor")
+    wait_for(lambda: kubectl("gpushare", "doctor"), "doctor to pass")
     assert f"{ns.name}/first" in release.helm("uninstall", fails=True)

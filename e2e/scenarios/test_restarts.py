@@ -22,7 +22,7 @@ def two(ns):
 def test_five_restarts_of_the_kubelet_go_unnoticed(two, ns, node):
     for _ in range(5):
         wait_registered_again(node, node.restart_kubelet)
-    assert node.allocatable() == 15
+    wait_for(lambda: node.allocatable() == 15, "the node to offer its GPU")
     assert server(ns, "third", "four").report()["mps"] is True
     assert_unharmed(*two)
 

@@ -41,7 +41,7 @@ def test_a_gpu_that_is_held_when_its_resource_is_renamed_is_not_handed_out_again
     ns.share("two", memory="2Gi")
     second, shared = whole("second", "gpushare.dev/gpu"), ns.pod("shared", share="two")
     assert all(pod.wait_unschedulable() for pod in (second, shared))
-    assert node.allocatable("gpushare.dev/gpu") == 0
+    wait_for(lambda: node.allocatable("gpushare.dev/gpu") == 0, "the node to offer no whole GPU")
     shared.delete()
     holder.delete()
     assert second.report()["uuid"] == uuid

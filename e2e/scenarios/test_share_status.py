@@ -1,8 +1,6 @@
 """What a GpuShare says of its pods, and what editing or deleting it does to them."""
 
-import pytest
-
-from harness import ApiError, condition, stays, wait_for
+from harness import condition, stays, wait_for, wait_refused
 
 HOLD = "gpu = Gpu(); gpu.allocate(1024); gpu.compute(); report(**gpu.identify()); idle()"
 
@@ -69,7 +67,6 @@ def test_editing_or_deleting_a_share_never_touches_a_running_pod(ns):
     ns.delete("GpuShare", "s")
     [warning] = ns.api.warnings
     assert "in use by 2 pod(s)" in warning
-    with pytest.raises(ApiError, match="no GpuShare"):
-        ns.pod("late", share="s")
+    assert "no GpuShare" in wait_refused(lambda: ns.pod("late", share="s", dry_run=True))
     old.python("Gpu().compute()")
     assert old.ready() and old.restarts() == 0

@@ -6,7 +6,7 @@ from .namespace import Namespace
 from .node import Node, Release
 from .pods import WORKLOAD, Pod, container, deployment, pod_template
 from .tools import ROOT, helm, kubectl, manifests, run
-from .waiting import StopWaiting, stays, wait_for
+from .waiting import StopWaiting, stays, wait_for, wait_refused
 
 __all__ = [
     "ROOT",
@@ -30,4 +30,5 @@ __all__ = [
     "run",
     "stays",
     "wait_for",
+    "wait_refused",
 ]

@@ -48,6 +48,16 @@ def gpu_status(node: Node, index: int = 0) -> Object:
     return status
 
 
+def wait_seen(node: Node, pod: Pod) -> None:
+    """Waits until the plugin knows of a CUDA process in the pod."""
+
+    def has_process() -> bool:
+        listed = [tenant for gpu in node.gpu_node()["status"]["gpus"] for tenant in gpu.get("tenants", [])]
+        return any(tenant["podUid"] == pod.created["metadata"]["uid"] and tenant["processes"] for tenant in listed)
+
+    wait_for(has_process, f"the plugin to have seen {pod}")
+
+
 def wait_health(node: Node, health: str, index: int = 0) -> None:
     wait_for(lambda: gpu_status(node, index)["health"] == health, f"GPU {index} to be {health}")
 
@@ -99,9 +109,14 @@ def descriptors(pid: int, named: str = "") -> int:
 
 def host_pid(pod: Pod, name: str | None = None) -> int:
     """The node's PID for the first process of the pod's container."""
-    container = pod.status(name)["containerID"].partition("://")[2]
-    tasks = (line.split() for line in run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines())
-    return next(int(task[1]) for task in tasks if task[0] == container)
+
+    def find() -> int:
+        container = pod.status(name)["containerID"].partition("://")[2]
+        tasks = (line.split() for line in run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines())
+        return int({task[0]: task[1] for task in tasks}[container])
+
+    # A container can write its log before the kubelet has written its status.
+    return wait_for(find, f"a running container in the status of {pod}")
 
 
 def signal_by_file(pod: Pod) -> None:
