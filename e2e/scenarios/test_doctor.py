@@ -10,7 +10,7 @@ import pytest
 
 from harness import deployment, kubectl, wait_for
 
-pytestmark = pytest.mark.cluster(exclusive=True, values={"operator.replicas": 1})
+pytestmark = pytest.mark.cluster(exclusive=True)
 
 
 def diagnoses(causes, *arguments):

@@ -10,7 +10,7 @@ from harness import ROOT, container, helm, kubectl, run, wait_for
 from harness.tenants import wait_node_reason
 
 pytestmark = [
-    pytest.mark.cluster(gpus="2x16", exclusive=True, slow=True, values={"operator.replicas": 1}),
+    pytest.mark.cluster(gpus="2x16", exclusive=True, slow=True),
     pytest.mark.namespace(),
 ]
 

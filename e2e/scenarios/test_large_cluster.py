@@ -8,7 +8,7 @@ import pytest
 from harness import kubectl, wait_for
 from harness.tenants import gpu_status
 
-pytestmark = pytest.mark.cluster(exclusive=True, values={"operator.replicas": 1})
+pytestmark = pytest.mark.cluster(exclusive=True)
 
 GROWING = """
 gpu = Gpu()

@@ -7,7 +7,7 @@ import pytest
 from harness import condition, wait_for
 from harness.prometheus import fetch
 
-pytestmark = pytest.mark.cluster(exclusive=True)
+pytestmark = pytest.mark.cluster(exclusive=True, values={"operator.replicas": 2})
 
 LEASE = "gpushare-operator"
 

@@ -8,7 +8,7 @@ import pytest
 
 from harness import container, deployment, kubectl, pod_template, wait_for
 
-pytestmark = pytest.mark.cluster(gpus="2x16", exclusive=True, values={"operator.replicas": 1})
+pytestmark = pytest.mark.cluster(gpus="2x16", exclusive=True)
 
 LABEL, MEMORY = "gpushare.dev/share", "gpushare.dev/memory-gib"
 KINDS = ("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job", "CronJob")

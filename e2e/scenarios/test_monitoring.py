@@ -11,7 +11,7 @@ from harness import ROOT, helm, manifests, wait_for
 from harness.prometheus import ask, fetch, promtool, query, running
 
 # The reference lists the series that this cluster has, so no other file may leave its traces here.
-pytestmark = pytest.mark.cluster(exclusive=True)
+pytestmark = pytest.mark.cluster(exclusive=True, values={"operator.replicas": 2})
 
 MIB, GIB = 2**20, 2**30
 ALL_ON = [f"monitoring.{part}.enabled=true" for part in ("podMonitor", "alerts", "dashboard")]

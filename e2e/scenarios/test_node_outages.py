@@ -14,7 +14,7 @@ import pytest
 from harness import Api, condition, container, kubectl, run, wait_for
 from harness.tenants import PLUGINS, assert_unharmed, gpu_status, host_pid, pids, server, wait_node_reason
 
-pytestmark = pytest.mark.cluster("2x16", exclusive=True, slow=True)
+pytestmark = pytest.mark.cluster("2x16", exclusive=True, slow=True, values={"operator.replicas": 2})
 
 STATE = Path("/var/lib/gpushare")
 IDENTIFY = "report(**Gpu().identify())"

@@ -8,7 +8,7 @@ import pytest
 from harness import condition, deployment, stays, wait_for
 from harness.tenants import assert_unharmed, pids, server, serving, wait_node_reason, wait_registered_again
 
-pytestmark = pytest.mark.cluster(exclusive=True, slow=True)
+pytestmark = pytest.mark.cluster(exclusive=True, slow=True, values={"operator.replicas": 2})
 
 
 @pytest.fixture

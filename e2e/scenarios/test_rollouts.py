@@ -4,7 +4,7 @@ import pytest
 
 from harness import condition, stays, wait_for
 
-pytestmark = pytest.mark.cluster(exclusive=True, slow=True, values={"operator.replicas": 1})
+pytestmark = pytest.mark.cluster(exclusive=True, slow=True)
 
 HOLD = "report(**Gpu().identify()); idle()"
 

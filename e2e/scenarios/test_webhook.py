@@ -11,7 +11,9 @@ import pytest
 
 from harness import ApiError, Namespace, container, wait_for
 
-pytestmark = pytest.mark.cluster(exclusive=True, values={"webhook.certificateLifetimeSeconds": 30})
+pytestmark = pytest.mark.cluster(
+    exclusive=True, values={"operator.replicas": 2, "webhook.certificateLifetimeSeconds": 30}
+)
 
 
 def trusted(api):

@@ -3,13 +3,15 @@
 import json
 import os
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import pytest
 
 # The longest clusters start first. Being slow counts as this many more tests.
 SLOW = 10
+# A second replica of the operator takes CPU from every test, so only scenarios that need it ask for it.
+VALUES = {"operator.replicas": 1}
 
 
 @dataclass
@@ -29,7 +31,8 @@ class _ClusterSpec:
     @classmethod
     def of(cls, item: pytest.Item) -> "_ClusterSpec":
         marker = item.get_closest_marker("cluster")
-        return cls(*marker.args, **marker.kwargs) if marker else cls()
+        spec = cls(*marker.args, **marker.kwargs) if marker else cls()
+        return replace(spec, values={**VALUES, **spec.values})
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

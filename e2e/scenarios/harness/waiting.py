@@ -31,7 +31,7 @@ def wait_for(check: Callable[[], T | None], what: str = "", seconds: float = TIM
         waited = time.monotonic() - began
         if waited > seconds:
             raise AssertionError(f"waited {waited:.0f} s for {what or 'a condition'}; last seen: {last}")
-        time.sleep(min(0.05 + waited / 10, 0.5))
+        time.sleep(min(0.1 + waited / 4, 0.5))
 
 
 def wait_refused(request: Callable[[], object]) -> str:

@@ -67,15 +67,7 @@ fn start_one(name: &str, flags: &[&str]) -> Result<()> {
 pub fn start(kubernetes: &str) -> Result<()> {
     // An API server refuses a gate that it does not know.
     let gates = if kubernetes >= "1.34" { "SizeBasedListCostEstimate=false" } else { "" };
-    start_one(
-        "etcd",
-        &[
-            &format!("--data-dir={SHARED_DIR}/etcd"),
-            "--log-level=warn",
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
-        ],
-    )?;
+    start_one("etcd", &[&format!("--data-dir={SHARED_DIR}/etcd"), "--log-level=warn", "--unsafe-no-fsync"])?;
     service::wait_until("etcd", || Ok(TcpStream::connect("127.0.0.1:2379").map(drop)?))?;
     start_one(
         "kube-apiserver",
