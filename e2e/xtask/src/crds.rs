@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     shell::{Run, cmd, copy},
-    workspace::Workspace,
+    workspace::{TEST_FEATURES, Workspace},
 };
 
 const COPIES: [&str; 2] = ["crds", "charts/gpushare/files/crds"];
@@ -13,7 +13,7 @@ pub fn run(workspace: &Workspace, check: bool) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let fresh = scratch.path().join("crds");
     std::fs::create_dir(&fresh)?;
-    workspace.cargo().args(["run", "--bin", "crdgen", "--"]).arg(&fresh).show()?;
+    workspace.cargo().args(["run", "--bin", "crdgen", TEST_FEATURES, "--"]).arg(&fresh).show()?;
     for folder in COPIES {
         let path = workspace.root.join(folder);
         if check {

@@ -13,6 +13,9 @@ use crate::{
     shell::{Run, cmd, progress},
 };
 
+/// What the unit tests turn on. Unoptimised builds ask for it too, or all that depends on tokio would be built twice.
+pub const TEST_FEATURES: &str = "--features=tokio/test-util";
+
 pub struct Workspace {
     /// The checkout.
     pub root: PathBuf,
@@ -57,7 +60,7 @@ impl Workspace {
             return Ok(bundle.join("programs"));
         }
         progress("Building the programs");
-        self.cargo().args(["build", "--workspace"]).args(release.then_some("--release")).show()?;
+        self.cargo().args(["build", "--workspace"]).arg(if release { "--release" } else { TEST_FEATURES }).show()?;
         Ok(self.target.join(if release { "release" } else { "debug" }))
     }
 
