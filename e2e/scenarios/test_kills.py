@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import wait_for
+from harness import SCALE, wait_for
 from harness.tenants import (
     assert_unharmed,
     descriptors,
@@ -28,11 +28,11 @@ def wait_all_released(node):
     wait_for(lambda: descriptors(keeper, "nvidia") == 0, "the keeper to let go of every descriptor")
 
 
-def test_deleting_a_pod_with_long_kernels_twenty_times_harms_no_one(ns, node):
+def test_deleting_a_pod_with_long_kernels_again_and_again_harms_no_one(ns, node):
     ns.share("one", memory="1Gi")
     neighbour = server(ns, "b", "one")
     neighbour.report()
-    for batch in range(4):
+    for batch in range(2 * SCALE):
         victims = [server(ns, f"a-{batch}-{n}", "one", *IGNORES_SIGTERM) for n in range(5)]
         for victim in victims:
             victim.report()

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import condition, container, deployment, kubectl, stays, wait_for
+from harness import SCALE, condition, container, deployment, kubectl, stays, wait_for
 
 pytestmark = pytest.mark.cluster("2x16:A10", exclusive=True)
 
 SHOW = "report(**Gpu().identify(), limit=os.environ.get('CUDA_MPS_PINNED_DEVICE_MEM_LIMIT')); idle()"
 WHOLE = {"resources": {"limits": {"gpushare.dev/gpu": 1}}}
-U07_ROUNDS = int(os.environ.get("GPUSHARE_U07_ROUNDS", 2))
+U07_ROUNDS = int(os.environ.get("GPUSHARE_U07_ROUNDS", SCALE))
 
 
 def plan(pod):

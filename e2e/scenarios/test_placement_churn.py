@@ -5,20 +5,20 @@ import time
 
 import pytest
 
-from harness import StopWaiting, wait_for
+from harness import SCALE, StopWaiting, wait_for
 
 pytestmark = pytest.mark.cluster("4x16", exclusive=True, slow=True)
 
 SHOW = "report(**Gpu().identify())"
 
 
-def test_sixty_queued_pods_get_their_planned_gpus_while_two_schedulers_race_and_are_killed(ns, release):
+def test_queued_pods_get_their_planned_gpus_while_two_schedulers_race_and_are_killed(ns, release):
     # Scaled outside the chart, the replicas elect no leader: both place pods at once.
     release.patch("Deployment", "gpushare-scheduler", {"spec": {"replicas": 2}})
     release.wait_ready(2, named="scheduler")
     for gib in range(3, 12):
         ns.share(f"gib-{gib}", memory=f"{gib}Gi")
-    sizes = random.Random(4).choices(range(3, 12), k=60)
+    sizes = random.Random(4).choices(range(3, 12), k=30 * SCALE)
     pods = [ns.pod(f"pod-{index}", SHOW, share=f"gib-{gib}") for index, gib in enumerate(sizes)]
 
     def ended():

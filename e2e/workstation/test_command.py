@@ -117,7 +117,10 @@ def test_the_terminal_and_job_control_are_the_commands(user, shared_tmp, end):
     terminal = Terminal(user)
     terminal.type("gpushare run /usr/bin/python3 echo.py\n", "up 2")
     terminal.type("one\n", "ONE")
+    [command] = user.named("python3")
     terminal.type("\x1a", "Stopped")
+    # The shell knows only of gpushare. Until the command has stopped too, its `read` could take the next line.
+    wait_for(lambda: "(stopped)" in Path(f"/proc/{command}/status").read_text(), "the command to stop")
     terminal.type("echo $((6 * 7))\n", "42")
     terminal.type("fg\n", "echo.py")
     terminal.type("two\n", "TWO")

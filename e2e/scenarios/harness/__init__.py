@@ -5,11 +5,13 @@ from .machine import MachinePython
 from .namespace import Namespace
 from .node import Node, Release
 from .pods import WORKLOAD, Pod, container, deployment, pod_template
+from .scale import SCALE
 from .tools import ROOT, helm, kubectl, manifests, run
 from .waiting import StopWaiting, stays, wait_for, wait_refused
 
 __all__ = [
     "ROOT",
+    "SCALE",
     "WORKLOAD",
     "Api",
     "ApiError",
