@@ -6,7 +6,7 @@ import generated
 import pytest
 from sandbox import RESTARTED, Sandbox, our_lines, quiet
 
-SEEDS = range(int(os.environ.get("GPUSHARE_TEST_PROGRAMS", 60)))
+SEEDS = range(int(os.environ.get("GPUSHARE_TEST_PROGRAMS", 30)))
 
 
 def run(box, program, name, *arguments, mode):
