@@ -2,15 +2,9 @@
 
 import pytest
 
-from harness import ApiError, container, wait_for, wait_refused
+from harness import container, refusal, wait_for
 
 MEMORY = "gpushare.dev/memory-gib"
-
-
-def refusal(attempt, *arguments, **options):
-    with pytest.raises(ApiError) as refused:
-        attempt(*arguments, **options)
-    return refused.value.message
 
 
 def asking(resources):
@@ -149,7 +143,7 @@ def test_a_copy_of_an_admitted_pod_is_admitted_as_it_is_until_its_share_changes(
     ns.share("s", memory="2Gi", computeLimitPercent=60)
     cap = "gpushare.dev/compute-limit-percent"
     wait_for(lambda: ns.pod("new", share="s", dry_run=True).created["metadata"]["annotations"][cap] == "51", "the edit")
-    assert "rather than from a copy" in wait_refused(lambda: ns.create(copy, dry_run=True))
+    assert "rather than from a copy" in wait_for(lambda: refusal(ns.create, copy, dry_run=True), "a refusal")
 
 
 def test_the_record_and_the_plan_cannot_be_changed(ns):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from harness import deployment, kubectl, wait_for
-from harness.neighbours import ECHO, tenants, wait_contained
-from harness.tenants import host_pid, pids, server, serving, wait_node_reason, wait_serving_again
+from harness.neighbours import ECHO, wait_contained
+from harness.tenants import host_pid, pids, server, serving, tenants, wait_node_reason, wait_serving_again
 
 pytestmark = pytest.mark.cluster(gpus="2x16", exclusive=True, slow=True)
 

@@ -1,6 +1,6 @@
 """What a GpuShare says of its pods, and what editing or deleting it does to them."""
 
-from harness import condition, stays, wait_for, wait_refused
+from harness import condition, refusal, stays, wait_for
 
 HOLD = "gpu = Gpu(); gpu.allocate(1024); gpu.compute(); report(**gpu.identify()); idle()"
 
@@ -67,6 +67,6 @@ def test_editing_or_deleting_a_share_never_touches_a_running_pod(ns):
     ns.delete("GpuShare", "s")
     [warning] = ns.api.warnings
     assert "in use by 2 pod(s)" in warning
-    assert "no GpuShare" in wait_refused(lambda: ns.pod("late", share="s", dry_run=True))
+    assert "no GpuShare" in wait_for(lambda: refusal(ns.pod, "late", share="s", dry_run=True), "a refusal")
     old.python("Gpu().compute()")
     assert old.ready() and old.restarts() == 0

@@ -14,8 +14,7 @@ from pathlib import Path
 from bad_neighbours import KINDS, TURN_SECONDS, BadNeighbours
 
 from harness import ApiError, deployment, kubectl, wait_for
-from harness.neighbours import tenants
-from harness.tenants import descriptors, host_pid, pids, serving, wait_node_reason
+from harness.tenants import descriptors, host_pid, pids, serving, tenants, wait_node_reason
 
 SIZES = [1, 2, 3, 5]
 # Two of each size always fit on two GPUs of 23 GiB beside the allocator, however they are spread.

@@ -1,13 +1,13 @@
 """What scenarios are written with. The fixtures are in `fixtures`; docs/testing.md has an example."""
 
-from .api import Api, ApiError, Object, condition
+from .api import Api, ApiError, Object, condition, refusal
 from .machine import MachinePython
 from .namespace import Namespace
 from .node import Node, Release
 from .pods import WORKLOAD, Pod, container, deployment, pod_template
 from .scale import SCALE
 from .tools import ROOT, helm, kubectl, manifests, run
-from .waiting import StopWaiting, stays, wait_for, wait_refused
+from .waiting import StopWaiting, stays, wait_for
 
 __all__ = [
     "ROOT",
@@ -29,8 +29,8 @@ __all__ = [
     "kubectl",
     "manifests",
     "pod_template",
+    "refusal",
     "run",
     "stays",
     "wait_for",
-    "wait_refused",
 ]

@@ -5,6 +5,7 @@ import json
 import os
 import ssl
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -17,6 +18,16 @@ class ApiError(Exception):
         super().__init__(f"{code}: {message}")
         self.code = code
         self.message = message
+
+
+def refusal(attempt: Callable[..., object], *arguments: Any, **options: Any) -> str:
+    """The API server's reason for refusing a request. One that it accepts fails the test."""
+    __tracebackhide__ = True
+    try:
+        attempt(*arguments, **options)
+    except ApiError as error:
+        return error.message
+    raise AssertionError("the API server accepted the request")
 
 
 def condition(resource: Object, kind: str) -> Object:

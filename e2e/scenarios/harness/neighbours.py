@@ -6,7 +6,7 @@ from .api import Object
 from .namespace import Namespace
 from .node import Node
 from .pods import Pod
-from .tenants import gpu_status
+from .tenants import gpu_status, tenants
 from .tools import kubectl
 from .waiting import wait_for
 
@@ -40,10 +40,6 @@ def check_short_processes(ns: Namespace, node: Node, count: int) -> Object:
     assert (failures(neighbour), failures(pod), pod.report()["failures"]) == ([], [], 0)
     assert pod.events("GpuMemoryExceeded") == []
     return {**pod.report(), "neighbours_allocations": neighbour.reports()[-1]["tried"]}
-
-
-def tenants(node: Node) -> dict[str, Object]:
-    return {tenant["pod"]: tenant for gpu in node.gpu_node()["status"]["gpus"] for tenant in gpu.get("tenants", [])}
 
 
 def is_serving(pod: Pod) -> bool:

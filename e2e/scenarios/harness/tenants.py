@@ -48,12 +48,16 @@ def gpu_status(node: Node, index: int = 0) -> Object:
     return status
 
 
+def tenants(node: Node) -> dict[str, Object]:
+    return {tenant["pod"]: tenant for gpu in node.gpu_node()["status"]["gpus"] for tenant in gpu.get("tenants", [])}
+
+
 def wait_seen(node: Node, pod: Pod) -> None:
     """Waits until the plugin knows of a CUDA process in the pod."""
 
     def has_process() -> bool:
-        listed = [tenant for gpu in node.gpu_node()["status"]["gpus"] for tenant in gpu.get("tenants", [])]
-        return any(tenant["podUid"] == pod.created["metadata"]["uid"] and tenant["processes"] for tenant in listed)
+        tenant = tenants(node)[pod.name]
+        return bool(tenant["podUid"] == pod.created["metadata"]["uid"] and tenant["processes"])
 
     wait_for(has_process, f"the plugin to have seen {pod}")
 

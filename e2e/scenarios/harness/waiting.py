@@ -34,20 +34,6 @@ def wait_for(check: Callable[[], T | None], what: str = "", seconds: float = TIM
         time.sleep(min(0.1 + waited / 4, 0.5))
 
 
-def wait_refused(request: Callable[[], object]) -> str:
-    """The API server's reason for refusing a dry run. A replica of the webhook may learn of a change a moment late."""
-    __tracebackhide__ = True
-
-    def refusal() -> str | None:
-        try:
-            request()
-        except ApiError as error:
-            return error.message
-        return None
-
-    return wait_for(refusal, "a refusal")
-
-
 def stays(check: Callable[[], object], what: str, seconds: float = 3) -> None:
     """Asserts that `check` is true throughout `seconds`: for showing that something does not happen."""
     __tracebackhide__ = True
