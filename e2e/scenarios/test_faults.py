@@ -31,6 +31,7 @@ def two_gpus(ns, node):
     assert b.report()["uuid"] != c.report()["uuid"]
     index = [gpu_status(node, n)["uuid"] for n in (0, 1)].index(b.report()["uuid"])
     wait_seen(node, b)
+    wait_for(lambda: gpu_status(node, index)["contexts"] == 1, "the context of b to be counted")
     return b, c, index
 
 
@@ -48,13 +49,14 @@ def node_event(api, reason, about):
 
 
 def test_an_illegal_access_restarts_the_pods_of_that_gpu_alone(two_gpus, api, ns, node, new_namespace):
-    b, c, _ = two_gpus
+    b, c, index = two_gpus
     uuid = b.report()["uuid"]
     code = "gpu = Gpu(); wait_for_file('/tmp/go')\ntry: gpu.illegal_access()\nfinally: idle()"
     other = new_namespace()
     other.share("elsewhere", memory="2Gi")
     a = other.pod("a", code, share="elsewhere")
     wait_seen(node, a)
+    wait_for(lambda: gpu_status(node, index)["contexts"] == 2, "the context of a to be counted")
     signal_by_file(a)
 
     wait_serving_again(b)
@@ -90,6 +92,7 @@ def test_the_keepers_death_restarts_a_container_whose_main_process_outlives_its_
     pod = ns.pod("supervisor", code, share="small", restartPolicy="Always")
     pod.report()
     wait_seen(node, pod)
+    wait_for(lambda: sum(gpu_status(node, n)["contexts"] for n in (0, 1)) == 1, "the worker's context to be counted")
     os.kill(pids("gpushare-keeper")[0], signal.SIGKILL)
     wait_serving_again(pod)
     assert pod.report()["mps"] is True

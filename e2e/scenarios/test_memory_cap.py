@@ -59,7 +59,10 @@ def test_memory_that_a_killed_worker_leaves_to_its_child_is_still_the_containers
         idle()
     """
     pod = ns.pod("leaky", code, share="two").wait_phase("Failed")
-    wait_for(lambda: "ended 1 of its 1 CUDA processes" in str(pod.events("GpuMemoryExceeded")), "the first event")
+    wait_for(
+        lambda: any("ended 1 of its 1 CUDA processes" in event["message"] for event in pod.events("GpuMemoryExceeded")),
+        "the first event",
+    )
     wait_for(lambda: "forked children lived on" in str(pod.events("GpuMemoryExceeded")), "the second event")
 
 
