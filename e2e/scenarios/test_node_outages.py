@@ -167,6 +167,7 @@ def test_a_kubelet_that_restarts_before_the_plugin_fails_only_pods_with_a_gpu_co
     running.wait_ready()
     initializing.report(container="init")
     half_done.report()
+    beside_the_finished = Path(f"/proc/{host_pid(half_done)}")
     wait_for(lambda: "terminated" in half_done.status("done")["state"], "one container to finish")
     wait_for(lambda: backing_off.restarts() and "running" not in backing_off.status()["state"], "the back-off")
 
@@ -175,8 +176,8 @@ def test_a_kubelet_that_restarts_before_the_plugin_fails_only_pods_with_a_gpu_co
         for pod in (initializing, backing_off, half_done):
             wait_for(lambda pod=pod: pod.phase() in ("Failed", "Succeeded"), f"{pod} to be rejected")
             pod.wait_event("UnexpectedAdmissionError")
-        # Its program exits with 0 on SIGTERM, so this pod usually reads Succeeded.
-        wait_for(lambda: "terminated" in half_done.status()["state"], "its running container to be stopped")
+        # A rejection clears the containers' statuses, and the kubelet does not always write them again.
+        wait_for(lambda: not beside_the_finished.exists(), "the running container to be stopped")
         assert [initializing.phase(), backing_off.phase()] == ["Failed", "Failed"]
 
     wait_for(lambda: node.allocatable() == 30, "the plugin to register")
