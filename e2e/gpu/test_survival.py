@@ -15,10 +15,8 @@ from harness.tenants import (
     assert_unharmed,
     descriptors,
     gpu_status,
-    host_pid,
     pids,
     server,
-    signal_by_file,
     wait_node_reason,
     wait_serving_again,
 )
@@ -76,7 +74,7 @@ def start_and_stop(ns, name, how):
     """Starts a pod with long kernels in flight, and stops it in one of three ways."""
     victim = ns.pod(name, LONG_KERNELS, share="victims")
     assert victim.report()["mps"]
-    pid = wait_for(lambda: victim.status()["started"] and host_pid(victim))
+    pid = wait_for(lambda: victim.status()["started"] and victim.host_pid())
     if how == "sigkill":
         os.kill(pid, signal.SIGKILL)
     else:
@@ -94,7 +92,7 @@ def test_a_hundred_deaths_and_an_upgrade_fail_no_request_and_one_death_does_with
         list(pool.map(lambda n: start_and_stop(ns, f"victim-{n}", ways[n]), range(len(ways))))
     wait_for(lambda: gpu_status(node)["contexts"] == 1, "the victims to be gone")
     [keeper] = pids("gpushare-keeper")
-    own = descriptors(host_pid(neighbour), "nvidia")
+    own = descriptors(neighbour.host_pid(), "nvidia")
     wait_for(lambda: descriptors(keeper, "nvidia") == own, "the keeper to hold the neighbour's descriptors alone")
     assert_unharmed(neighbour)
     figures(deaths={way: ways.count(way) for way in ways}, served_meanwhile=neighbour.reports()[-1]["served"], failed=0)
@@ -129,7 +127,7 @@ def test_a_neighbour_serves_again_within_15_seconds_of_an_illegal_address(ns, no
     culprit = ns.pod("culprit", code, share="faulty").wait_ready()
     wait_for(lambda: gpu_status(node)["contexts"] == 2, "the plugin to have seen both")
     faulted = time.time()
-    signal_by_file(culprit)
+    culprit.touch("/tmp/go")
 
     wait_serving_again(neighbour)
     assert neighbour.report()["uuid"] in neighbour.wait_event("GpuFault")["message"]

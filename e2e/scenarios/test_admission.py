@@ -103,11 +103,12 @@ def test_a_guaranteed_pod_passes_its_quota_and_stays_guaranteed(ns, bounds):
     ns.share("over", memory="4Gi")
     main = asking({"cpu": "250m", "memory": "256Mi"})
 
-    found, sidecar = wait_for(lambda: qos(ns, main=main), "the quota to be counted")
+    over = {"share": "over", "main": main, "dry_run": True}
+    wait_for(lambda: "exceeded quota" in refusal(ns.pod, "over", **over), "the quota to refuse a larger share")
+    found, sidecar = qos(ns, main=main)
     amounts = bounds["min"] if bounds else {"cpu": "100m", "memory": "64Mi"}
     assert found == "Guaranteed"
     assert sidecar["requests"] == sidecar["limits"] == {**amounts, "gpushare.dev/sidecar": "1"}
-    assert "exceeded quota" in refusal(ns.pod, "over", share="over", main=main)
 
 
 def test_every_qos_class_is_kept(ns):

@@ -210,5 +210,5 @@ def test_a_pod_whose_init_container_uses_the_share_is_shown_once_and_does_not_wa
     ready_says(ns, "built", "PodsRunning")
     wait_for(lambda: shown() == [["build"], ["build"]], "the init container in top")
     wait_room(ns, "built", 11, 2)
-    pod.exec("touch", "/tmp/go", container="build")
+    pod.touch("/tmp/go", "build")
     wait_for(lambda: shown() == [["main"], ["main"]], "the main container in top")

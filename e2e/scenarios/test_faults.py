@@ -13,7 +13,6 @@ from harness.tenants import (
     pids,
     server,
     serving,
-    signal_by_file,
     wait_health,
     wait_seen,
     wait_serving_again,
@@ -57,7 +56,7 @@ def test_an_illegal_access_restarts_the_pods_of_that_gpu_alone(two_gpus, api, ns
     a = other.pod("a", code, share="elsewhere")
     wait_seen(node, a)
     wait_for(lambda: gpu_status(node, index)["contexts"] == 2, "the context of a to be counted")
-    signal_by_file(a)
+    a.touch("/tmp/go")
 
     wait_serving_again(b)
     a.wait_phase("Failed")

@@ -10,10 +10,8 @@ from harness.tenants import (
     assert_unharmed,
     descriptors,
     gpu_status,
-    host_pid,
     pids,
     server,
-    signal_by_file,
     wait_node_reason,
 )
 
@@ -55,8 +53,8 @@ def test_a_kill_for_host_memory_or_a_forced_delete_harms_no_one(ns):
     for pod in (neighbour, forced, hog):
         pod.report()
 
-    signal_by_file(hog)
-    forced_pid = host_pid(forced)
+    hog.touch("/tmp/go")
+    forced_pid = forced.host_pid()
     forced.delete(grace=0)
     assert hog.wait_phase("Failed").status()["state"]["terminated"]["exitCode"] == 137
     wait_for(lambda: not os.path.exists(f"/proc/{forced_pid}"), "the kubelet to kill the deleted pod")
@@ -67,7 +65,7 @@ def test_memory_held_for_a_killed_pod_does_not_fail_its_replacement(ns):
     ns.share("all", memory="15Gi")
     pod = server(ns, "big", "all", "--allocate-mib=14000", *IGNORES_SIGTERM)
     pod.report()
-    os.kill(host_pid(pod), signal.SIGKILL)
+    os.kill(pod.host_pid(), signal.SIGKILL)
     wait_for(lambda: pod.restarts() == 1 and pod.reports()[1], "it to serve again")
     pod.delete(grace=0)
     successor = server(ns, "successor", "all", "--allocate-mib=14000")
@@ -83,5 +81,5 @@ def test_without_holding_the_same_kill_breaks_the_neighbour(ns, node, release):
     victim = ns.pod("a", "gpu = Gpu(); gpu.launch_long(600); report(); idle()", share="one")
     neighbour.report()
     victim.report()
-    os.kill(host_pid(victim), signal.SIGKILL)
+    os.kill(victim.host_pid(), signal.SIGKILL)
     neighbour.wait_phase("Failed").wait_event("GpuFault")

@@ -136,6 +136,7 @@ def test_doctor_names_the_mistake_in_every_kind_of_workload(ns, ada):
     ns.share("small", memory="2Gi")
     # It also refuses the pod by which doctor asks which resources are offered.
     ns.create(quota("gpus", {"requests.nvidia.com/gpu": "0"}))
+    wait_for(lambda: ns.get("ResourceQuota", "gpus")["status"]["used"], "the quota to be counted")
     mistaken = [
         workload("Deployment", "outside", own_labels={LABEL: "small"}),
         workload("Deployment", "nvidia", main=asking("nvidia.com/gpu")),

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from harness import Api, condition, container, kubectl, run, wait_for
-from harness.tenants import PLUGINS, assert_unharmed, gpu_status, host_pid, pids, server, wait_node_reason
+from harness.tenants import PLUGINS, assert_unharmed, gpu_status, pids, server, wait_node_reason
 
 pytestmark = pytest.mark.cluster("2x16", exclusive=True, slow=True, values={"operator.replicas": 2})
 
@@ -100,7 +100,7 @@ def test_containers_restart_and_are_capped_while_the_api_server_is_unreachable(n
     pod = ns.pod("pair", share="two", containers=containers, volumes=volumes, restartPolicy="Always")
     neighbour = server(ns, "neighbour", "plain", "--pause-seconds=0.2").wait_ready()
     assert [pod.wait_ready().report(container=name) for name in "ab"] == [{}, {}]
-    first_runs = {name: host_pid(pod, name) for name in "ab"}
+    first_runs = {name: pod.host_pid(name) for name in "ab"}
 
     def restarts_and_is_capped(name):
         os.kill(first_runs[name], signal.SIGKILL)
@@ -167,12 +167,15 @@ def test_a_kubelet_that_restarts_before_the_plugin_fails_only_pods_with_a_gpu_co
     running.wait_ready()
     initializing.report(container="init")
     half_done.report()
-    beside_the_finished = Path(f"/proc/{host_pid(half_done)}")
+    beside_the_finished = Path(f"/proc/{half_done.host_pid()}")
     wait_for(lambda: "terminated" in half_done.status("done")["state"], "one container to finish")
     wait_for(lambda: backing_off.restarts() and "running" not in backing_off.status()["state"], "the back-off")
 
     with plugin_hung():
-        node.restart_kubelet()
+        # The container in back-off may have just been started again.
+        node.control("stop", "kubelet")
+        wait_for(lambda: len(pids("python3")) == 3, "only the three containers that do not exit to run")
+        node.control("start", "kubelet")
         for pod in (initializing, backing_off, half_done):
             wait_for(lambda pod=pod: pod.phase() in ("Failed", "Succeeded"), f"{pod} to be rejected")
             pod.wait_event("UnexpectedAdmissionError")

@@ -18,8 +18,11 @@ def test_queued_pods_get_their_planned_gpus_while_two_schedulers_race_and_are_ki
     release.wait_ready(2, named="scheduler")
     for gib in range(3, 12):
         ns.share(f"gib-{gib}", memory=f"{gib}Gi")
-    sizes = random.Random(4).choices(range(3, 12), k=30 * SCALE)
-    pods = [ns.pod(f"pod-{index}", SHOW, share=f"gib-{gib}") for index, gib in enumerate(sizes)]
+    sizes, pods = random.Random(4), []
+
+    def queue(count):
+        for gib in sizes.choices(range(3, 12), k=count * SCALE):
+            pods.append(ns.pod(f"pod-{len(pods)}", SHOW, share=f"gib-{gib}"))
 
     def ended():
         statuses = {pod["metadata"]["name"]: pod["status"] for pod in ns.list("Pod")}
@@ -27,6 +30,7 @@ def test_queued_pods_get_their_planned_gpus_while_two_schedulers_race_and_are_ki
             raise StopWaiting(f"pods failed: {failed}")
         return sum(status["phase"] == "Succeeded" for status in statuses.values())
 
+    queue(20)
     kills = 0
     while (done := ended()) < len(pods):
         schedulers = release.wait_ready(2, named="scheduler")
@@ -34,8 +38,10 @@ def test_queued_pods_get_their_planned_gpus_while_two_schedulers_race_and_are_ki
         kills += 1
         time.sleep(2)
         wait_for(lambda: ended() > done, "another pod to end")
+        # However quickly the pods end, some are still queued for a third kill.
+        if kills < 3:
+            queue(5)
 
-    assert kills >= 3
     for pod in pods:
         assert pod.report()["uuid"] == pod.get()["metadata"]["annotations"]["gpushare.dev/planned-gpu"]
     release.patch("Deployment", "gpushare-scheduler", {"spec": {"replicas": 1}})

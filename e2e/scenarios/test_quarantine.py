@@ -7,7 +7,7 @@ import pytest
 
 from harness import deployment, kubectl, wait_for
 from harness.neighbours import ECHO, wait_contained
-from harness.tenants import host_pid, pids, server, serving, tenants, wait_node_reason, wait_serving_again
+from harness.tenants import pids, server, serving, tenants, wait_node_reason, wait_serving_again
 
 pytestmark = pytest.mark.cluster(gpus="2x16", exclusive=True, slow=True)
 
@@ -66,7 +66,7 @@ def test_a_node_heals_when_its_state_folder_is_emptied(ns, node, release):
     assert busy.report()["mps"]
     wait_node_reason(node, "Serving")
     assert ns.pod("new", ECHO, share="two").report()["mps"]
-    Path(f"/proc/{host_pid(idle)}/root/state/go").touch()
+    idle.touch("/state/go")
     idle.wait_event("GpuMountsDeleted")
     wait_for(lambda: idle.restarts() > 0 and idle.reports()[0]["mps"] and idle.ready(), "the idle pod to have MPS")
     assert {pod.name for pod in release.pods()} == ours

@@ -92,7 +92,7 @@ def test_a_cron_jobs_runs_finish_with_their_program_and_free_the_share(ns, node)
 
     def finish(pod, phase, status):
         assert pod.report()["mps"]
-        pod.exec("sh", "-c", "(sleep 1; touch /tmp/finish) >/dev/null 2>&1 &")
+        pod.touch("/tmp/finish")
         assert pod.wait_phase(phase).status()["state"]["terminated"]["exitCode"] == status
 
     # A run that is overdue starts at once, which spares the test two minutes of waiting.

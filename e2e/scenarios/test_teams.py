@@ -226,7 +226,7 @@ def test_an_init_container_uses_the_pods_share_and_books_no_more(ns, node):
         return [tenant["container"] for tenant in gpu["tenants"]], gpu["freeGib"]
 
     assert held() == (["build"], 9)
-    pod.exec("touch", "/tmp/go", container="build")
+    pod.touch("/tmp/go", "build")
     assert [pod.report()[key] for key in ("uuid", "mps")] == [built["uuid"], True]
     wait_for(lambda: held() == (["main"], 9), "the share to pass on")
     wait_for(lambda: gpus(node)[index]["tenants"][0]["peakMib"] > 4096, "the init container's peak to count")

@@ -14,7 +14,7 @@ from pathlib import Path
 from bad_neighbours import KINDS, TURN_SECONDS, BadNeighbours
 
 from harness import ApiError, deployment, kubectl, wait_for
-from harness.tenants import descriptors, host_pid, pids, serving, tenants, wait_node_reason
+from harness.tenants import descriptors, pids, serving, tenants, wait_node_reason
 
 SIZES = [1, 2, 3, 5]
 # Two of each size always fit on two GPUs of 23 GiB beside the allocator, however they are spread.
@@ -37,7 +37,7 @@ class Chaos:
         self.random.choice(self.ns.pods(named="gib-")).delete(grace=self.random.choice([0, 1]), wait=False)
 
     def kill_a_container(self):
-        os.kill(host_pid(self.random.choice(self.ns.pods(named="gib-"))), signal.SIGKILL)
+        os.kill(self.random.choice(self.ns.pods(named="gib-")).host_pid(), signal.SIGKILL)
 
     def empty_the_state_folder(self):
         for entry in Path("/var/lib/gpushare").iterdir():

@@ -24,7 +24,7 @@ from harness.compatibility import (
     recorded_names,
     start_sample_pods,
 )
-from harness.tenants import assert_unharmed, host_pid, pids, server, serving, wait_node_reason, wait_serving_again
+from harness.tenants import assert_unharmed, pids, server, serving, wait_node_reason, wait_serving_again
 
 pytestmark = pytest.mark.cluster("4x16", install=False, exclusive=True)
 
@@ -99,7 +99,7 @@ def assert_whole(before, ns, node, pods):
 def kill_and_wait_for_restart(pod):
     """The pod has kernels in flight, so its neighbours survive only if the plugin and the keeper work together."""
     first = pod.report()
-    os.kill(host_pid(pod), signal.SIGKILL)
+    os.kill(pod.host_pid(), signal.SIGKILL)
     wait_serving_again(pod)
     again = pod.report()
     assert (again["mps"], again["uuid"], again["multiprocessors"]) == (True, first["uuid"], first["multiprocessors"])

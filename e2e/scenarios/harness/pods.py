@@ -3,10 +3,11 @@
 import json
 import re
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from .api import Api, ApiError, Object, condition
-from .tools import kubectl
+from .tools import kubectl, run
 from .waiting import StopWaiting, wait_for
 
 WORKLOAD = "local.test/workload:latest"
@@ -172,9 +173,20 @@ class Pod:
         """Runs another snippet in the container, and returns its output."""
         return self.exec(*_python(code), container=container, fails=fails)
 
-    def touch(self, path: str) -> None:
-        """Lets a snippet that is in `wait_for_file` go on."""
-        self.exec("touch", path)
+    def host_pid(self, container: str | None = None) -> int:
+        """The PID, on the first node, of the container's first process."""
+
+        def find() -> int:
+            task = self.status(container)["containerID"].partition("://")[2]
+            rows = (line.split() for line in run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines())
+            return int({row[0]: row[1] for row in rows}[task])
+
+        # A container can write its log before the kubelet has written its status.
+        return wait_for(find, f"a running container in the status of {self}")
+
+    def touch(self, path: str, container: str | None = None) -> None:
+        """Lets a snippet that is in `wait_for_file` go on. An exec would fail if the container then exited first."""
+        Path(f"/proc/{self.host_pid(container)}/root{path}").touch()
 
     def delete(self, grace: int | None = None, wait: bool = True) -> None:
         uid = self.get()["metadata"]["uid"]

@@ -10,7 +10,6 @@ from .api import Object, condition
 from .namespace import Namespace
 from .node import Node
 from .pods import Pod
-from .tools import run
 from .waiting import wait_for
 
 PLUGINS = Path("/var/lib/kubelet/device-plugins")
@@ -109,20 +108,3 @@ def descriptors(pid: int, named: str = "") -> int:
         with suppress(FileNotFoundError):
             count += link.readlink().name.startswith(named)
     return count
-
-
-def host_pid(pod: Pod, name: str | None = None) -> int:
-    """The node's PID for the first process of the pod's container."""
-
-    def find() -> int:
-        container = pod.status(name)["containerID"].partition("://")[2]
-        tasks = (line.split() for line in run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines())
-        return int({task[0]: task[1] for task in tasks}[container])
-
-    # A container can write its log before the kubelet has written its status.
-    return wait_for(find, f"a running container in the status of {pod}")
-
-
-def signal_by_file(pod: Pod) -> None:
-    """Makes /tmp/go from outside, for a container that may exit before an exec in it could return."""
-    Path(f"/proc/{host_pid(pod)}/root/tmp/go").touch()
