@@ -51,7 +51,7 @@ async fn gather(cluster: &Cluster, node: Option<&str>) -> Result<Overview> {
             }
             let note = live::refresh(cluster, &mut nodes, namespace).await;
             let mut report = Overview::of_nodes(&nodes, pods("status.phase=Pending").await?, namespace);
-            report.notes.extend(note);
+            report.notes.extend(report::note_on_cluster(&nodes, node).into_iter().chain(note));
             report
         }
         Err(ListError::NoSuchKind) => bail!("gpushare is not installed in this cluster: install its Helm chart"),

@@ -18,8 +18,6 @@ use serde::Serialize;
 use super::team::TeamRows;
 use crate::{cluster::Listed, pods};
 
-const NO_NODE_OFFERS_GPUS: &str = "No node offers GPUs: `kubectl gpushare doctor` says why.";
-
 #[derive(Debug, Default, Serialize)]
 pub struct Overview {
     /// Null for all namespaces.
@@ -109,6 +107,12 @@ pub fn suggested_gib(peak_mib: u64) -> Option<u32> {
     (peak_mib > 0).then(|| (peak_mib + peak_mib / 10).div_ceil(1024) as u32)
 }
 
+/// What to say if no node offers GPUs. The view of only one node cannot show that.
+pub fn note_on_cluster(nodes: &[GpuNode], only_node: Option<&str>) -> Option<String> {
+    let offers_none = only_node.is_none() && nodes.iter().all(|node| node.status.is_none());
+    offers_none.then(|| "No node offers GPUs: `kubectl gpushare doctor` says why.".into())
+}
+
 impl Overview {
     /// For someone who may read GpuNodes.
     pub fn of_nodes(nodes: &[GpuNode], pending: Listed<Pod>, namespace: Option<&str>) -> Self {
@@ -137,9 +141,6 @@ impl Overview {
                 others.len()
             )),
         });
-        if without_status.len() == nodes.len() {
-            report.notes.push(NO_NODE_OFFERS_GPUS.into());
-        }
         match pending {
             Ok(pending) => report.waiting = pending.iter().filter_map(waiting).collect(),
             Err(_) => report.notes.push("Waiting pods are left out, since you may not list pods here.".into()),
@@ -284,12 +285,11 @@ impl Overview {
         }
     }
 
-    /// Leaves out the pods of other nodes, and the note about all nodes, which one node cannot show to be true.
+    /// Leaves out the pods of other nodes.
     pub fn retain_node(&mut self, node: Option<&str>) {
         let Some(node) = node else { return };
         self.pods.retain(|entry| entry.node == node);
         self.waiting.retain(|entry| entry.node.as_ref().is_none_or(|own| own == node));
-        self.notes.retain(|note| note != NO_NODE_OFFERS_GPUS);
     }
 }
 
@@ -338,16 +338,20 @@ mod tests {
         let nodes = ["a", "b", "c"].map(|name| GpuNode::new(name, Default::default()));
         for (count, words) in [(1, "a takes no pods"), (3, "a and 2 more take no pods")] {
             let notes = Overview::of_nodes(&nodes[..count], Ok(Vec::new()), None).notes;
-            assert_eq!(notes.len(), 2, "{notes:?}");
-            assert!(notes[0].starts_with(words) && notes[1].starts_with("No node offers GPUs"), "{notes:?}");
+            assert!(matches!(&notes[..], [note] if note.starts_with(words)), "{notes:?}");
         }
     }
 
     #[test]
-    fn the_view_of_one_node_says_nothing_about_the_others() {
-        let mut report = Overview::of_nodes(&[GpuNode::new("a", Default::default())], Ok(Vec::new()), None);
-        report.retain_node(Some("a"));
-        assert_eq!(report.notes, ["a takes no pods: it is disabled, or has not joined the cluster."]);
+    fn only_the_view_of_all_nodes_says_that_none_offers_gpus() {
+        let disabled = GpuNode::new("a", Default::default());
+        let serving = GpuNode { status: Some(Default::default()), ..GpuNode::new("b", Default::default()) };
+        let nodes = [disabled, serving];
+        for without_gpus in [&nodes[..0], &nodes[..1]] {
+            assert!(note_on_cluster(without_gpus, None).unwrap().starts_with("No node offers GPUs"));
+        }
+        assert_eq!(note_on_cluster(&nodes[..1], Some("a")), None);
+        assert_eq!(note_on_cluster(&nodes, None), None);
     }
 
     #[test]
