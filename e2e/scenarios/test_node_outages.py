@@ -155,6 +155,7 @@ def test_a_node_whose_plugin_hangs_stops_saying_ready_in_every_view(ns, node, re
     assert node.gpu_node()["status"]["summary"]["healthy"] == "2/2"
     assert waiting.report()["mps"] is True
     assert_unharmed(running)
+    assert running.events("GpuFailed") == []
 
 
 def test_a_kubelet_that_restarts_before_the_plugin_fails_only_pods_with_a_gpu_container_that_is_not_running(ns, node):

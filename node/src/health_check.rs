@@ -17,9 +17,9 @@ use cudarc::driver::{
     sys::{self, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED},
 };
 use gpushare_api::names::{COMPUTE_LIMIT_ENV, PIPE_DIRECTORY_ENV};
-use tokio::{process::Command, time::timeout};
+use tokio::process::Command;
 
-use crate::driver::Driver;
+use crate::{driver::Driver, running_time::timeout};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 const THREADS: u32 = 64;

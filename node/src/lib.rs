@@ -32,6 +32,7 @@ pub mod mps;
 pub mod nvml;
 pub mod pipe_dirs;
 pub mod process;
+mod running_time;
 mod selinux;
 pub mod spawn_safe;
 pub mod start_socket;

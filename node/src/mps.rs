@@ -5,9 +5,12 @@ use std::{path::PathBuf, process::Stdio, time::Duration};
 use anyhow::{Context, ensure};
 use async_trait::async_trait;
 use gpushare_api::names::PIPE_DIRECTORY_ENV;
-use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
+use tokio::{io::AsyncWriteExt, process::Command};
 
-use crate::driver::{Driver, MPS_CONTROL};
+use crate::{
+    driver::{Driver, MPS_CONTROL},
+    running_time::timeout,
+};
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -7,10 +7,10 @@ use async_trait::async_trait;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
-    time::timeout,
 };
 
 use super::protocol::{DaemonRequest, DaemonStatus};
+use crate::running_time::timeout;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -2,14 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{
-    task::{JoinSet, spawn_blocking},
-    time::timeout,
-};
+use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::{
     gpu::GpuInfo,
     nvml::{GpuSample, Nvml},
+    running_time::timeout,
 };
 
 const NVML_TIMEOUT: Duration = Duration::from_secs(10);
