@@ -285,6 +285,23 @@ def test_a_thread_may_start_children_while_others_do(forking):
     assert forking.output(program) == "[0, 0, 0, 0]"
 
 
+def test_a_thread_that_exits_once_the_program_forks_loads_no_library(forking):
+    """A child that is forked during such a load dies in `dlopen`."""
+    program = """
+        import threading, time
+        def libraries():
+            return {line.split()[-1] for line in open("/proc/self/maps") if ".so" in line}
+        gpu()
+        os.fork() or os._exit(0)
+        before = libraries()
+        (thread := threading.Thread()).start()
+        while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+            time.sleep(0.01)
+        print(libraries() - before)
+    """
+    assert forking.output(program) == "set()"
+
+
 ASKS = """
 def available():
     driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()

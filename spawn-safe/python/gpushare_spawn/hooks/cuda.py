@@ -82,6 +82,7 @@ def before_fork() -> None:
     if _forking_after_start:
         from . import garbage  # noqa: F401  Once here, and not in each child.
 
+        _load_unwinder()
         callers = [frame.f_globals.get("__name__") for frame in origin.frames(sys._getframe())]
         forker = next((name for name in callers if origin.package_of(name) != origin.package_of(__name__)), "")
         # These servers are also below every fork that the program's own code makes in their workers.
@@ -90,6 +91,19 @@ def before_fork() -> None:
         # Left to its workers, the cause would show only once requests fail.
         if forker == "gunicorn.arbiter" and not _explained:
             _explain("so gunicorn's workers cannot use the GPU.", cure)
+
+
+def _load_unwinder() -> None:
+    """Before Python 3.10, the first thread to exit has glibc load this library, without the GIL.
+
+    A child that is forked at that moment dies in its next `dlopen`, and our code in the child makes such calls.
+    """
+    if sys.version_info < (3, 10):
+        import contextlib
+        import ctypes
+
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libgcc_s.so.1")
 
 
 def after_fork() -> None:
