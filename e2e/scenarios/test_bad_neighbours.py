@@ -37,10 +37,7 @@ def test_a_container_that_keeps_overrunning_is_stopped_and_backs_off_and_its_nei
     offender = ns.pod("offender", "neighbours.overrun()", share="four", restartPolicy="Always")
 
     wait_for(lambda: offender.events("BackOff"), "the kubelet to back off")
-    wait_for(
-        lambda: any("again and again" in event["message"] for event in offender.events("GpuMemoryExceeded")),
-        "the offender to be told",
-    )
+    offender.wait_event("GpuMemoryExceeded", "again and again")
     assert "went over its share" in neighbour.wait_event("GpuMemoryTaken")["message"]
     assert (neighbour.restarts(), neighbour.events("GpuMemoryExceeded")) == (0, [])
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from harness import ROOT, ApiError, manifests, wait_for
+from harness import ROOT, ApiError, manifests
 
 EXAMPLES = ROOT / "examples"
 MEMORY = "gpushare.dev/memory-gib"
@@ -83,7 +83,7 @@ def test_every_example_is_admitted_with_the_memory_that_it_asks_for(new_namespac
 
 def test_the_quota_counts_shares_and_whole_gpus(ns):
     ns.kubectl("apply", "-f", EXAMPLES / "quota.yaml")
-    wait_for(lambda: ns.get("ResourceQuota", "gpus")["status"]["used"], "the quota to be counted")
+    ns.wait_quota("gpus")
     for resource, allowed in ((MEMORY, 24), ("gpushare.dev/gpu", 1), ("nvidia.com/gpu", 0)):
         ns.pod("fits", dry_run=True, main={"resources": {"limits": {resource: allowed}}})
         with pytest.raises(ApiError, match="exceeded quota: gpus"):

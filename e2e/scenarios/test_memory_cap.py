@@ -59,11 +59,8 @@ def test_memory_that_a_killed_worker_leaves_to_its_child_is_still_the_containers
         idle()
     """
     pod = ns.pod("leaky", code, share="two").wait_phase("Failed")
-    wait_for(
-        lambda: any("ended 1 of its 1 CUDA processes" in event["message"] for event in pod.events("GpuMemoryExceeded")),
-        "the first event",
-    )
-    wait_for(lambda: "forked children lived on" in str(pod.events("GpuMemoryExceeded")), "the second event")
+    pod.wait_event("GpuMemoryExceeded", "ended 1 of its 1 CUDA processes")
+    pod.wait_event("GpuMemoryExceeded", "forked children lived on")
 
 
 def test_a_process_that_drops_its_limit_is_killed_in_mid_kernel_and_its_neighbour_is_not(ns):

@@ -136,7 +136,7 @@ def test_doctor_names_the_mistake_in_every_kind_of_workload(ns, ada):
     ns.share("small", memory="2Gi")
     # It also refuses the pod by which doctor asks which resources are offered.
     ns.create(quota("gpus", {"requests.nvidia.com/gpu": "0"}))
-    wait_for(lambda: ns.get("ResourceQuota", "gpus")["status"]["used"], "the quota to be counted")
+    ns.wait_quota("gpus")
     mistaken = [
         workload("Deployment", "outside", own_labels={LABEL: "small"}),
         workload("Deployment", "nvidia", main=asking("nvidia.com/gpu")),
@@ -284,7 +284,7 @@ def test_replicas_on_one_gpu_and_a_rollout_that_the_quota_stops(api, ns, ada, no
         api.patch("GpuNode", node.name, {"spec": {"gpus": None}})
 
     ns.create(quota("gpus", {f"requests.{MEMORY}": "8"}))
-    wait_for(lambda: ns.get("ResourceQuota", "gpus")["status"]["used"], "the quota to be counted")
+    ns.wait_quota("gpus")
     ada.apply(deployment("spread", 2, share="spread", containers=[container(env={"VERSION": 2})]))
     wait_for(lambda: says(ada.doctor("deploy/spread"), "PodsRefused", "exceeded quota", "maxSurge: 0"), "the cause")
 

@@ -42,6 +42,7 @@ def test_queued_pods_get_their_planned_gpus_while_two_schedulers_race_and_are_ki
         if kills < 3:
             queue(5)
 
+    assert kills >= 3
     for pod in pods:
         assert pod.report()["uuid"] == pod.get()["metadata"]["annotations"]["gpushare.dev/planned-gpu"]
     release.patch("Deployment", "gpushare-scheduler", {"spec": {"replicas": 1}})

@@ -174,7 +174,7 @@ def test_a_reserved_gpu_takes_only_its_team_and_no_team_can_reserve_one(new_name
 def test_isolation_by_namespace_holds_against_bypassing_pods_and_the_example_quota_limits_it(new_namespace, node):
     ours, theirs = new_namespace(), new_namespace()
     ours.kubectl("apply", "-f", ROOT / "examples/quota.yaml")
-    wait_for(lambda: ours.get("ResourceQuota", "gpus")["status"]["used"], "the quota to be counted")
+    ours.wait_quota("gpus")
     lift = ["label", "quota/gpus", "gpushare.dev/max-isolated-gpus-"]
     assert "Forbidden" in ours.kubectl(*lift, as_team(ours), fails=True)
     for name in ("a", "b"):
@@ -206,7 +206,7 @@ wait_for_file("/tmp/go")
 
 def test_an_init_container_uses_the_pods_share_and_books_no_more(ns, node):
     ns.kubectl("create", "quota", "gpus", f"--hard=requests.{MEMORY}=6")
-    wait_for(lambda: ns.get("ResourceQuota", "gpus")["status"]["used"], "the quota to be counted")
+    ns.wait_quota("gpus")
     ns.share("engine", memory="6Gi", containers=["build", "main"])
     options = {"share": "engine", "initContainers": [container(BUILD, name="build")]}
     ns.pod("bare", dry_run=True, **options)

@@ -84,6 +84,10 @@ class Namespace:
 
         return wait_for(ready, f"{count} ready pods in {self.name}")
 
+    def wait_quota(self, name: str) -> None:
+        """Waits until a new ResourceQuota has been counted. Before that it limits nothing."""
+        wait_for(lambda: self.get("ResourceQuota", name)["status"]["used"], f"the quota {name} to be counted")
+
     def events(self, reason: str | None = None) -> list[Object]:
         return self.api.list("Event", self.name, fields=f"reason={reason}" if reason else None)
 

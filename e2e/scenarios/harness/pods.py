@@ -147,8 +147,11 @@ class Pod:
         match: re.Match[str] = self._wait(lambda: re.search(pattern, self.logs(container)), f"it logged {pattern!r}")
         return match
 
-    def wait_event(self, reason: str) -> Object:
-        return wait_for(lambda: self.events(reason), f"the event {reason} on {self}")[-1]
+    def wait_event(self, reason: str, saying: str = "") -> Object:
+        def matching() -> list[Object]:
+            return [event for event in self.events(reason) if saying in event["message"]]
+
+        return wait_for(matching, f"the event {reason} on {self}" + (f" to say {saying!r}" if saying else ""))[-1]
 
     def wait_unschedulable(self) -> str:
         """Waits until a scheduler has found no node for the pod, and returns its reason."""
