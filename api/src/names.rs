@@ -75,6 +75,14 @@ pub const PYTHON_SPAWN_ENV: &str = "GPUSHARE_PYTHON_SPAWN";
 pub const ENGINE_SIZING_ENV: &str = "GPUSHARE_ENGINE_SIZING";
 /// `on` or `off`: whether small matrix products get an SM count target.
 pub const LEAN_KERNELS_ENV: &str = "GPUSHARE_LEAN_KERNELS";
+/// `on` or `off`: whether a process measures the time for which it has work on the GPU.
+pub const BUSY_TIME_ENV: &str = "GPUSHARE_BUSY_TIME";
+/// The socket on which it reports that, and learns whether it may burst.
+pub const ACTIVITY_SOCKET_ENV: &str = "GPUSHARE_ACTIVITY_SOCKET";
+/// `on` or `off`. It is set only when the share sets `computeBurst`.
+pub const COMPUTE_BURST_ENV: &str = "GPUSHARE_COMPUTE_BURST";
+/// The limit of a process that bursts, where that would not be safe in [`COMPUTE_LIMIT_ENV`].
+pub const BURST_LIMIT_ENV: &str = "GPUSHARE_BURST_LIMIT_PERCENT";
 
 /// In a share container: the folder with the MPS daemon's `control` socket.
 pub const MPS_MOUNT: &str = "/run/gpushare/mps";

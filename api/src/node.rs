@@ -171,6 +171,9 @@ pub struct Gpu {
     pub contexts: u32,
     /// The most MPS contexts that the GPU can have.
     pub max_contexts: u32,
+    /// The part of the last second or so in which any kernel ran on the card, rounded. It is as old as usedMib.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub utilization_percent: Option<u32>,
     /// The GPU's faults and hardware failures in the last hour, counted since the device plugin started.
     #[serde(default, skip_serializing_if = "is_default")]
     pub recent_faults: u32,
@@ -259,6 +262,9 @@ pub struct Tenant {
     /// sets a cap of its own that cannot be read from its pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_percent: Option<u32>,
+    /// True when that cap holds only while a neighbour is busy.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub compute_burst: bool,
     /// Whether cuBLAS gives right answers under that cap on this GPU: Safe, Untested or Unsafe.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_safety: Option<Safety>,
@@ -270,6 +276,10 @@ pub struct Tenant {
     pub used_mib: u64,
     /// The most GPU memory that the container was seen to use, rounded.
     pub peak_mib: u64,
+    /// The part of the last ten seconds in which the container had work on the GPU, rounded. It is as old as usedMib,
+    /// and absent if it is not measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub busy_percent: Option<u32>,
     /// The container's processes that have a CUDA context.
     pub processes: u32,
     /// Attached: every CUDA process goes through MPS. Outside: at least one does not. Idle: there is none.

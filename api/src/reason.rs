@@ -164,6 +164,10 @@ pub enum EventReason {
     GpuRejoining,
     UnsafeComputeLimit,
     UntestedComputeLimit,
+    /// The share sets `computeBurst`, and a process has a plain cap instead.
+    ComputeBurstUnavailable,
+    /// A pod that bursts has launched work that could not be kept to its compute limit.
+    ComputeLimitExceeded,
     /// The pod was evicted to make room on a GPU for one of higher priority.
     Preempted,
 }

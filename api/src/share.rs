@@ -55,6 +55,12 @@ pub struct GpuShareSpec {
     #[schemars(range(min = 1, max = 100))]
     pub compute_limit_percent: Option<i32>,
 
+    /// True: the pod may use all of the GPU's streaming multiprocessors while its neighbours are idle, and keeps to its
+    /// compute limit while one is busy. Any limit is then safe, and is rounded down to the card's steps. A kernel whose
+    /// blocks wait for each other can hang, unless it is launched as cooperative. Left out: false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_burst: Option<bool>,
+
     /// Normal, or Low: the kernels of a Low pod yield to those of its Normal neighbours. Left out: Normal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_priority: Option<ComputePriority>,
@@ -105,6 +111,7 @@ impl GpuShareSpec {
             memory,
             memory_per_process: None,
             compute_limit_percent: None,
+            compute_burst: None,
             compute_priority: None,
             placement: None,
             isolation: None,

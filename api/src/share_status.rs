@@ -127,6 +127,9 @@ pub struct RunningPod {
     /// The cap in force on each process's streaming multiprocessors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_percent: Option<u32>,
+    /// True when that cap holds only while a neighbour is busy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub compute_burst: bool,
     /// Whether cuBLAS gives right answers under that cap on this GPU: Safe, Untested or Unsafe.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_limit_safety: Option<Safety>,
@@ -138,6 +141,10 @@ pub struct RunningPod {
     pub used_mib: u64,
     /// The most GPU memory that the container was seen to use, rounded.
     pub peak_mib: u64,
+    /// The part of the last ten seconds in which the container had work on the GPU, rounded. It is as old as usedMib,
+    /// and absent if it is not measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub busy_percent: Option<u32>,
     /// Attached: every CUDA process goes through MPS. Outside: at least one does not. Idle: there is none.
     pub mps: Attachment,
     /// True when the pod was admitted with older settings.
@@ -161,6 +168,8 @@ impl RunningPod {
             compute_limit_percent: tenant.compute_limit_percent,
             compute_limit_safety: tenant.compute_limit_safety,
             compute_limit_message: tenant.compute_limit_message.clone(),
+            compute_burst: tenant.compute_burst,
+            busy_percent: tenant.busy_percent,
             used_mib: tenant.used_mib,
             peak_mib: tenant.peak_mib,
             mps: tenant.mps,

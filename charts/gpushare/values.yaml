@@ -55,6 +55,8 @@ workloads:
   runtimeClassName: ""
   # In share pods, cuBLAS runs small matrix products on few SMs. A container's own GPUSHARE_LEAN_KERNELS, on or off, wins.
   leanKernels: true
+  # Share pods measure the time for which they have work on the GPU. A container's own GPUSHARE_BUSY_TIME, on or off, wins.
+  busyTime: true
 
 # The container that admission adds to each share pod.
 sidecar:

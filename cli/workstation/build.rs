@@ -1,7 +1,7 @@
 //! Builds the libraries that a run loads into its programs, and lists them with the Python package for `injected.rs`.
 //!
 //! `cargo install` installs only a program, so the program must carry them. Stable Cargo cannot give one package
-//! another's shared library, so this runs Cargo itself. Their only dependency is `libc`.
+//! another's shared library, so this runs Cargo itself. They depend only on `libc` and `rustix`.
 
 use std::{
     env, fs,

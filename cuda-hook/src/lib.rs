@@ -5,7 +5,7 @@
 //! the node does not answer, it asks again for `GPUSHARE_START_RETRY_SECONDS`, and then the process goes on as if the
 //! library were not there. By then the keeper has freed the memory of the processes that ended before this one.
 //!
-//! It then loads the library of `cuda-shim/`, if lean kernels are on.
+//! It then loads the library of `cuda-shim/`, unless all that it does is turned off.
 //!
 //! It must load in any image from glibc 2.17 on, so it calls only old libc functions, and has no path that allocates
 //! through Rust or panics: either would link in the standard library and newer symbols with it.

@@ -19,7 +19,8 @@ unsafe extern "C" {
 /// If it does not load, as on a glibc that is too old for it, the program runs without it.
 pub fn load_if_wanted() {
     let (Some(dlopen), Some(folder)) = (gpushare_dlopen, own_folder()) else { return };
-    if !variable(c"GPUSHARE_LEAN_KERNELS").is_some_and(|switch| switch.eq_ignore_ascii_case(b"on")) {
+    let is_on = |name| variable(name).is_some_and(|switch| switch.eq_ignore_ascii_case(b"on"));
+    if !(is_on(c"GPUSHARE_LEAN_KERNELS") || is_on(c"GPUSHARE_BUSY_TIME") || is_on(c"GPUSHARE_COMPUTE_BURST")) {
         return;
     }
     let mut path = [0; libc::PATH_MAX as usize];

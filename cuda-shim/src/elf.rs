@@ -7,7 +7,9 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, PF_W, PROT_READ, PROT_WRITE, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD};
+use libc::{
+    Elf64_Phdr, Elf64_Rela, Elf64_Sym, PF_R, PF_W, PF_X, PROT_READ, PROT_WRITE, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD,
+};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
@@ -125,6 +127,41 @@ impl<'a> File<'a> {
             }
             index += 1;
         }
+    }
+
+    /// The names of the functions that this file defines.
+    pub fn function_names(&self) -> impl Iterator<Item = &'a CStr> {
+        let tables = self.table::<u32>(DT_GNU_HASH).zip(self.table::<Elf64_Sym>(DT_SYMTAB)).zip(self.table(DT_STRTAB));
+        tables.into_iter().flat_map(move |((table, symbols), strings)| {
+            // SAFETY: as in `function`.
+            let word = |index: usize| unsafe { *table.add(index) } as usize;
+            let (bucket_count, first_symbol, buckets) = (word(0), word(1), 4 + 2 * word(2));
+            let last_chain = (buckets..buckets + bucket_count).map(word).max().filter(|index| *index >= first_symbol);
+            let ends_chain = |index: &usize| word(buckets + bucket_count + index - first_symbol) & 1 == 1;
+            let end = last_chain.and_then(|start| (start..).find(ends_chain)).map_or(0, |last| last + 1);
+            // SAFETY: as for `string`.
+            let symbols = (first_symbol..end).map(move |index| unsafe { &*symbols.add(index) });
+            let functions = symbols.filter(|symbol| symbol.st_shndx != 0 && symbol.st_info & 0xf == STT_FUNC);
+            functions.map(move |symbol| self.string(strings, symbol.st_name as usize))
+        })
+    }
+
+    /// Up to `length` bytes of code from `address` on. None if that is not code of this file.
+    pub fn code(&self, address: usize, length: usize) -> Option<&'a [u8]> {
+        let is_code = |header: &Elf64_Phdr| header.p_flags & (PF_R | PF_X) == PF_R | PF_X;
+        let (range, _) = self.segments(PT_LOAD).find(|(range, header)| range.contains(&address) && is_code(header))?;
+        // SAFETY: the bytes are in a readable segment.
+        Some(unsafe { slice::from_raw_parts(address as *const u8, length.min(range.end - address)) })
+    }
+
+    /// The word at `address`, if it is in this file's writable data.
+    pub fn variable(&self, address: usize) -> Option<&'a AtomicUsize> {
+        let is_writable =
+            self.segments(PT_LOAD).any(|(range, header)| range.contains(&address) && header.p_flags & PF_W != 0);
+        let is_relro = self.segments(PT_GNU_RELRO).any(|(range, _)| range.contains(&address));
+        // SAFETY: the word is aligned and writable.
+        (is_writable && !is_relro && address.is_multiple_of(size_of::<usize>()))
+            .then(|| unsafe { AtomicUsize::from_ptr(address as *mut usize) })
     }
 
     fn relocations(&self, table: usize, size: usize) -> &'a [Elf64_Rela] {

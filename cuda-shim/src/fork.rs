@@ -22,8 +22,9 @@ pub fn register_handlers() -> bool {
     }
     extern "C" fn in_child() {
         IS_CHILD.store(true, SeqCst);
+        crate::activity::connection::close_in_child();
     }
-    // SAFETY: the handlers only use atomics, and this library is never unloaded.
+    // SAFETY: the handlers only use atomics and `close`, and this library is never unloaded.
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) == 0 }
 }
 

@@ -1,29 +1,77 @@
-//! Lean kernels: gives small matrix products an SM count target, so that they leave room for other pods' kernels.
+//! Steps between an unmodified program and NVIDIA's libraries. The library of `cuda-hook/` loads this one as a process
+//! starts CUDA. It exports nothing.
 //!
-//! The library of `cuda-hook/` loads this one as a process starts CUDA. It exports nothing. It redirects the calls that
-//! loaded files make to some of cuBLAS's functions, and to `dlsym`. cuDNN needs no more than that, since it looks up
-//! cuBLASLt for its matrix products.
+//! - `lean` has cuBLAS choose kernels for few SMs when a product is small.
+//! - `activity` tells the node when the process has work on the GPU.
+//! - `burst` lets it use every SM while its neighbours are idle.
 //!
-//! - `target` decides which products get a target, on which GPUs and with which versions of cuBLAS.
-//! - `cublas` and `cublas_lt` hold the replacements.
-//! - `redirect` puts them in place, through the table entries that `elf` finds.
-//! - `library` keeps the real functions, `device` asks the driver about the GPU, and `fork` guards forks.
+//! The last two see the program's calls to the driver through `hooks`. `driver` has the driver's functions, `elf` reads
+//! loaded files, and `fork` guards forks.
 
-mod cublas;
-mod cublas_lt;
-mod device;
+mod activity;
+mod burst;
+mod driver;
 mod elf;
 mod fork;
-mod library;
-mod redirect;
-mod target;
+mod hooks;
+mod lean;
+mod streams;
+
+use std::{
+    env,
+    ops::ControlFlow::{Break, Continue},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = on_load;
 
+/// Runs inside `cuInit`, so it may not call the driver.
 extern "C" fn on_load() {
-    if fork::register_handlers() {
-        redirect::new_files();
+    if !fork::register_handlers() {
+        return;
+    }
+    if is_on("GPUSHARE_LEAN_KERNELS") {
+        lean::start();
+    }
+    let wants_burst = is_on("GPUSHARE_COMPUTE_BURST");
+    let socket = env::var_os("GPUSHARE_ACTIVITY_SOCKET").filter(|_| wants_burst || is_on("GPUSHARE_BUSY_TIME"));
+    let Some(socket) = socket else { return };
+    let mut is_hooked = false;
+    fork::between_forks(|| {
+        elf::visit_files(|file| {
+            if file.soname() != Some(c"libcuda.so.1") {
+                return Continue(());
+            }
+            driver::find_functions(&file);
+            is_hooked = hooks::for_activity().install(&file);
+            if is_hooked && wants_burst && burst::is_supported() && hooks::for_graphs().install(&file) {
+                burst::start(&file);
+            }
+            Break(())
+        });
+    });
+    if is_hooked {
+        driver::keep_loaded();
+        activity::start(socket.into());
     }
 }
+
+fn is_on(switch: &str) -> bool {
+    env::var_os(switch).is_some_and(|value| value.eq_ignore_ascii_case("on"))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Nanoseconds on a clock that all of the machine's processes share.
+fn now() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec.unsigned_abs() * SECOND + time.tv_nsec.unsigned_abs()
+}
+
+const SECOND: u64 = 1_000_000_000;

@@ -42,6 +42,9 @@ pub struct Config {
     /// Leaves cuBLAS's choice of kernels alone, except in containers that set GPUSHARE_LEAN_KERNELS=on.
     #[arg(long)]
     pub no_lean_kernels: bool,
+    /// Measures no busy time, except in containers that set GPUSHARE_BUSY_TIME=on or that burst.
+    #[arg(long)]
+    pub no_busy_time: bool,
     /// How long the keeper holds a dead client's descriptors. 0 turns the protection off.
     #[arg(long, default_value_t = 5)]
     pub hold_seconds: u64,

@@ -54,6 +54,8 @@ impl Frontend for KubernetesFrontend {
             | GpuEvent::ProcessesKilled { container, .. }
             | GpuEvent::TooManyContexts { container, .. }
             | GpuEvent::NewerLibcuda { container, .. }
+            | GpuEvent::CannotBurst { container }
+            | GpuEvent::WorkUnconfined { container }
             | GpuEvent::MountsDeleted { container }
             | GpuEvent::Rejoining { container } => {
                 find(container).into_iter().for_each(|allocation| self.events.warn_pod(allocation, &text));

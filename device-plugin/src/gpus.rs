@@ -82,13 +82,15 @@ async fn start_monitor(plugin: &Arc<Plugin>, gpu: GpuInfo, driver: &Driver, nvml
     let frontend = Box::new(KubernetesFrontend::new(plugin.clone(), uuid.clone()));
     // Starting the monitor publishes the GPU, and from then on the kubelet may ask for its gate.
     let mut gates = plugin.start_gates.lock().await;
-    let (gate, task) = monitor::start(gpu, plugin.config.hold_seconds, backends, frontend);
     let client_dir = plugin.config.state_dir.client_dir(&uuid);
+    let activity = backends.activity.clone().serve(client_dir.clone(), backends.processes.clone());
+    let (gate, task) = monitor::start(gpu, plugin.config.hold_seconds, backends, frontend);
     gates.insert(uuid, gate.clone());
     tasks.spawn(endless(
         "a GPU's start socket",
         start_socket::serve(client_dir, move |pid| gate.clone().cuda_start(pid)),
     ));
+    tasks.spawn(endless("a GPU's activity socket", activity));
     tasks.spawn(endless("a GPU's monitor", task));
 }
 

@@ -161,6 +161,7 @@ pub struct ContainerAllocation {
     /// When its pod was created.
     pub created: Option<Timestamp>,
     pub compute_limit: LimitSource,
+    pub burst: bool,
     /// The share's `memoryPerProcess`.
     pub memory_per_process: Option<String>,
     pub low_priority: bool,
@@ -186,6 +187,7 @@ impl ContainerAllocation {
             template: self.template.clone().unwrap_or_else(|| self.pod_uid.clone()),
             quarantined: self.quarantined,
             restarts: self.restarts,
+            burst: self.burst,
         }
     }
 

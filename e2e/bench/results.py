@@ -26,7 +26,7 @@ class Target:
 
     @property
     def met(self) -> bool:
-        return (self.least or 0) <= self.measured <= (self.most or math.inf)
+        return (self.least or -math.inf) <= self.measured <= (self.most or math.inf)
 
     def __str__(self) -> str:
         bound = f"at least {self.least}" if self.least else f"at most {self.most}"

@@ -158,9 +158,9 @@ class Gpu:
         if list(answer) != [thread * thread + self._runs for thread in range(_THREADS)]:
             raise ArithmeticError(f"the GPU gave a wrong answer: {list(answer)}")
 
-    def launch_long(self, seconds: float) -> None:
+    def launch_long(self, seconds: float, stream: ctypes.c_void_p | None = None) -> None:
         """Returns at once, with the kernel in flight."""
-        self._launch("linger", 1, ctypes.c_uint64(self._results), ctypes.c_uint64(int(seconds * 1e9)))
+        self._launch("linger", 1, ctypes.c_uint64(self._results), ctypes.c_uint64(int(seconds * 1e9)), stream=stream)
 
     def illegal_access(self) -> None:
         """Raises error 700, and under MPS faults every process on the GPU."""
@@ -175,11 +175,17 @@ class Gpu:
         call("cuDeviceGetAttribute", ctypes.byref(value), attribute, self._device)
         return value.value
 
-    def _launch(self, name: str, threads: int, *arguments: ctypes.c_uint64 | ctypes.c_uint32) -> None:
+    def _launch(
+        self,
+        name: str,
+        threads: int,
+        *arguments: ctypes.c_uint64 | ctypes.c_uint32,
+        stream: ctypes.c_void_p | None = None,
+    ) -> None:
         function = ctypes.c_void_p()
         call("cuModuleGetFunction", ctypes.byref(function), self._module, name.encode())
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        call("cuLaunchKernel", function, 1, 1, 1, threads, 1, 1, 0, None, pointers, None)
+        call("cuLaunchKernel", function, 1, 1, 1, threads, 1, 1, 0, stream, pointers, None)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ pub struct Allocation {
     pub quarantined: bool,
     /// The container starts again after it has been killed, and loses no finished work by it.
     pub restarts: bool,
+    /// Its compute limit is to hold only while a neighbour is busy.
+    pub burst: bool,
 }
 
 impl Allocation {

@@ -7,12 +7,12 @@ use gpushare_api::{
     compute_limit::NO_LIMIT,
     memory::{limit_mib, usable_mib},
     names::{
-        COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, LEAN_KERNELS_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV, PIPE_DIRECTORY_ENV,
-        START_RETRY_ENV, START_SOCKET_ENV, USABLE_MEMORY_ENV, memory_limit,
+        ACTIVITY_SOCKET_ENV, COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, MEMORY_FRACTION_ENV, MEMORY_LIMIT_ENV,
+        PIPE_DIRECTORY_ENV, START_RETRY_ENV, START_SOCKET_ENV, USABLE_MEMORY_ENV, memory_limit,
     },
 };
 
-use crate::{gpu::GpuInfo, start_socket};
+use crate::{activity, gpu::GpuInfo, start_socket};
 
 /// The variables for a share of `gib`. `pipe_directory` is the GPU's client folder, as the process sees it.
 pub fn for_share(gpu: &GpuInfo, gib: u32, default_percent: u32, pipe_directory: &str) -> [(&'static str, String); 5] {
@@ -36,8 +36,14 @@ pub fn for_start_socket(hook_library: &str, client_dir: &str, hold_seconds: u64)
     ]
 }
 
-pub fn for_lean_kernels(enabled: bool) -> (&'static str, String) {
-    (LEAN_KERNELS_ENV, if enabled { "on" } else { "off" }.to_owned())
+/// Where a process reports its work on the GPU. The path is as the process sees it.
+pub fn for_activity_socket(client_dir: &str) -> (&'static str, String) {
+    (ACTIVITY_SOCKET_ENV, format!("{client_dir}/{}", activity::FILE_NAME))
+}
+
+/// A variable that turns something on or off.
+pub fn switch(name: &'static str, is_on: bool) -> (&'static str, String) {
+    (name, if is_on { "on" } else { "off" }.to_owned())
 }
 
 /// The usable memory as a fraction of the GPU's, rounded down, for inference engines that are sized by a fraction.

@@ -12,14 +12,17 @@
 //! 4. [`client_env`] and [`spawn_safe`] give a process its limits and files, from the [`state_dir`].
 //! 5. [`monitor::StartGate`] delays a container's start until its GPU is healthy and has room. Later, each process
 //!    asks on the [`start_socket`] before it starts CUDA.
+//! 6. Each process reports its [`activity`], which gives its busy time and decides who may burst.
 //!
 //! The monitor reaches the machine only through the traits of [`nvml`], [`mps`], [`process`], [`pipe_dirs`],
 //! [`health_check`] and [`keeper::client`]. Its tests replace them with fakes.
 
 #![deny(unsafe_code)]
 
+pub mod activity;
 pub mod allocation;
 pub mod client_env;
+mod client_socket;
 pub mod driver;
 #[cfg(test)]
 mod fixtures;

@@ -4,22 +4,14 @@
 //! sent `g`, which means "go on"; or `l` and a line for its standard error, which mean "go on outside MPS". Without an
 //! answer it asks again for a while. A pod keeps the library that it started with, so this can only gain answers.
 
-use std::{fs, future::Future, io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{future::Future, io, path::PathBuf, pin::pin, time::Duration};
 
-use tokio::{
-    io::AsyncWriteExt,
-    net::UnixStream,
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
-use tracing::warn;
+use tokio::{io::AsyncWriteExt, net::UnixStream, time::timeout};
 
-use crate::state_dir;
+use crate::client_socket;
 
 /// In the GPU's client folder.
 pub const FILE_NAME: &str = "start.sock";
-/// Any more processes than this get no answer.
-const MAX_WAITING: usize = 256;
 const INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,41 +22,17 @@ pub enum StartAnswer {
     GoOutsideMps(String),
 }
 
-/// Answers in `client_dir` for ever. The socket is made again if it is deleted.
+/// Answers in `client_dir` for ever.
 pub async fn serve<F>(client_dir: PathBuf, decide: impl Fn(u32) -> F)
 where
     F: Future<Output = StartAnswer> + Send + 'static,
 {
-    let (path, waiting) = (client_dir.join(FILE_NAME), Arc::new(Semaphore::new(MAX_WAITING)));
-    loop {
-        let listener = match fs::create_dir_all(&client_dir).and_then(|()| state_dir::listen_async(&path, 0o666)) {
-            Ok(listener) => listener,
-            Err(error) => {
-                warn!("listening at {}: {error}", path.display());
-                sleep(10 * INTERVAL).await;
-                continue;
-            }
-        };
-        while path.exists() {
-            let stream = match timeout(INTERVAL, listener.accept()).await {
-                Ok(Ok((stream, _))) => stream,
-                Ok(Err(_)) => {
-                    sleep(INTERVAL).await;
-                    continue;
-                }
-                Err(_) => continue,
-            };
-            let pid = stream.peer_cred().ok().and_then(|peer| u32::try_from(peer.pid()?).ok());
-            if let Some((pid, permit)) = pid.zip(waiting.clone().try_acquire_owned().ok()) {
-                let decision = decide(pid);
-                tokio::spawn(async move {
-                    // This fails if the process has exited.
-                    let _ = answer(stream, decision).await;
-                    drop(permit);
-                });
-            }
-        }
-    }
+    let handle = |pid, stream| {
+        let decision = decide(pid);
+        // This fails if the process has exited.
+        async move { answer(stream, decision).await.unwrap_or(()) }
+    };
+    client_socket::serve(&client_dir, FILE_NAME, handle).await;
 }
 
 async fn answer(mut stream: UnixStream, decision: impl Future<Output = StartAnswer>) -> io::Result<()> {

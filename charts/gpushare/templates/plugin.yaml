@@ -40,6 +40,9 @@ spec:
             {{- if eq (toString .Values.workloads.leanKernels) "false" }}
             - --no-lean-kernels
             {{- end }}
+            {{- if eq (toString .Values.workloads.busyTime) "false" }}
+            - --no-busy-time
+            {{- end }}
             - --hold-seconds={{ .Values.keeper.holdSeconds }}
             - {{ printf "--device-plugin-dir=%s" .Values.node.devicePluginDir | quote }}
             - --pod-resources-socket=/run/pod-resources/kubelet.sock

@@ -16,7 +16,7 @@ spec:
     - name: cap
       expression: object.spec.?computeLimitPercent.orValue({{ int .Values.defaults.computeLimitPercent }})
   validations:
-    - expression: variables.cap in {{ .Files.Get "files/safe-compute-limits.json" | trim }}
+    - expression: object.spec.?computeBurst.orValue(false) || variables.cap in {{ .Files.Get "files/safe-compute-limits.json" | trim }}
       messageExpression: >-
         'under a computeLimitPercent of ' + string(variables.cap) + (has(object.spec.computeLimitPercent) ? '' : ' (the default in the chart)') + ', cuBLAS can give wrong results with no error on an H100 or H200, so pods there get a safe cap instead (12, 25, 50 and 100 are safe): the status shows the cap in force'
 ---

@@ -60,6 +60,10 @@ fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| plain(&value.to_string()))
 }
 
+fn percent(percent: Option<u32>) -> String {
+    or_dash(percent.map(|percent| format!("{percent}%")))
+}
+
 fn gib(mib: Option<u64>) -> String {
     or_dash(mib.map(|mib| format!("{:.1}Gi", mib as f64 / 1024.0)))
 }
@@ -100,6 +104,7 @@ pub(super) fn gpus(gpus: &[GpuRow]) -> String {
             plain(&gpu.model),
             bar(gpu),
             free,
+            percent(gpu.utilization_percent),
             format!("{}/{}", gpu.contexts, gpu.max_contexts),
             text(&health, &style),
         ];
@@ -112,7 +117,7 @@ pub(super) fn gpus(gpus: &[GpuRow]) -> String {
     if gpus.iter().any(|gpu| gpu.external_gib > 0) {
         legend += &format!("  {EXTERNAL} outside shares");
     }
-    let mut titles = header(&["GPU", "MODEL", "MEMORY", "FREE", "CONTEXTS", "HEALTH"]);
+    let mut titles = header(&["GPU", "MODEL", "MEMORY", "FREE", "UTIL", "CONTEXTS", "HEALTH"]);
     if gpus.iter().any(|gpu| gpu.available_gib < gpu.free_gib) {
         legend += &format!("  {KEPT} kept");
     }
@@ -142,7 +147,8 @@ pub(super) fn pod(entry: &ContainerRow) -> Vec<String> {
         gib(entry.peak_mib),
         entry.limit_gib.map_or("whole".into(), |gib| format!("{gib}Gi")),
         text(&or_dash(entry.suggested_gib.map(|gib| format!("{gib}Gi"))), &alarm(is_tight)),
-        or_dash(entry.compute_limit_percent.map(|percent| format!("{percent}%"))),
+        percent(entry.compute_limit_percent) + if entry.compute_burst { "+burst" } else { "" },
+        percent(entry.busy_percent),
         match entry.quarantine {
             _ if entry.blocked.is_some() => text("Blocked", &alarm(true)),
             Some(quarantine) => text(&format!("{quarantine:?}"), &alarm(true)),
@@ -196,7 +202,20 @@ pub fn report(report: &Overview) -> String {
         Some(name) if report.pods.is_empty() => plain(&format!("No pod of the namespace {name} is on a GPU.")) + "\n",
         None if report.pods.is_empty() => "No pod is on a GPU.\n".into(),
         _ => listing(
-            &["NAMESPACE", "POD", "CONTAINER", "SHARE", "GPU", "USED", "PEAK", "LIMIT", "SUGGESTED", "COMPUTE", "MPS"],
+            &[
+                "NAMESPACE",
+                "POD",
+                "CONTAINER",
+                "SHARE",
+                "GPU",
+                "USED",
+                "PEAK",
+                "LIMIT",
+                "SUGGESTED",
+                "COMPUTE",
+                "BUSY",
+                "MPS",
+            ],
             report.pods.iter().map(pod).collect(),
         ),
     });

@@ -41,7 +41,7 @@ pub async fn refresh(cluster: &Cluster, nodes: &mut [GpuNode], namespace: Option
         "--node shows live ones".into()
     };
     let (old, seconds) = (slow.len() - refreshed, source.interval_seconds);
-    Some(format!("The memory figures of {old} of these nodes are up to {seconds} s old. {cure}."))
+    Some(format!("The usage figures of {old} of these nodes are up to {seconds} s old. {cure}."))
 }
 
 async fn ask(cluster: &Cluster, SlowUsage { namespace, pod, port, .. }: &SlowUsage) -> Option<Vec<Gpu>> {

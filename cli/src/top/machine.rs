@@ -47,7 +47,8 @@ fn overview(Machine { name, gpus, waiting, .. }: Machine) -> Overview {
 
 fn text(report: &Overview) -> String {
     let mut sections = vec![draw::gpus(&report.gpus)];
-    let titles = draw::header(&["PID", "COMMAND", "GPU", "USED", "PEAK", "BOOKED", "SUGGESTED", "COMPUTE", "MPS"]);
+    let titles =
+        draw::header(&["PID", "COMMAND", "GPU", "USED", "PEAK", "BOOKED", "SUGGESTED", "COMPUTE", "BUSY", "MPS"]);
     let runs = report.pods.iter().map(|run| {
         draw::pod(run).into_iter().enumerate().filter(|(at, _)| !LEFT_OUT.contains(at)).map(|(_, cell)| cell).collect()
     });

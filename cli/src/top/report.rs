@@ -52,6 +52,7 @@ pub struct GpuRow {
     pub external_gib: u32,
     pub contexts: u32,
     pub max_contexts: u32,
+    pub utilization_percent: Option<u32>,
     pub recent_faults: u32,
     pub faults_repeat: bool,
     /// One for each container on the GPU, of any namespace.
@@ -84,6 +85,9 @@ pub struct ContainerRow {
     pub limit_gib: Option<u32>,
     pub suggested_gib: Option<u32>,
     pub compute_limit_percent: Option<u32>,
+    pub compute_burst: bool,
+    /// Null if it is not measured.
+    pub busy_percent: Option<u32>,
     pub mps: Option<Attachment>,
     pub quarantine: Option<Quarantine>,
     /// Why it may not start on this GPU.
@@ -177,6 +181,8 @@ impl Overview {
                 limit_gib: tenant.limit_gib,
                 suggested_gib: suggested_gib(tenant.peak_mib),
                 compute_limit_percent: tenant.compute_limit_percent,
+                compute_burst: tenant.compute_burst,
+                busy_percent: tenant.busy_percent,
                 mps: tenant.limit_gib.and(Some(tenant.mps)),
                 quarantine: tenant.quarantine,
                 blocked: tenant.blocked.clone(),
@@ -184,7 +190,7 @@ impl Overview {
             }));
         }
         let Gpu { index, uuid, model, health, message, mode, shareable_gib, free_gib, .. } = gpu.clone();
-        let Gpu { external_gib, contexts, max_contexts, recent_faults, faults_repeat, .. } = *gpu;
+        let Gpu { external_gib, contexts, max_contexts, utilization_percent, recent_faults, faults_repeat, .. } = *gpu;
         // Placement obeys the spec even while the node's plugin is down, and the status is out of date.
         let cordoned = gpu.cordoned || settings.is_closed();
         let is_admitted = settings.admits(namespace.unwrap_or_default());
@@ -211,6 +217,7 @@ impl Overview {
             external_gib,
             contexts,
             max_contexts,
+            utilization_percent,
             recent_faults,
             faults_repeat,
             segments,
@@ -236,6 +243,8 @@ impl Overview {
                 limit_gib: Some(entry.limit_gib),
                 suggested_gib: suggested_gib(entry.peak_mib),
                 compute_limit_percent: entry.compute_limit_percent,
+                compute_burst: entry.compute_burst,
+                busy_percent: entry.busy_percent,
                 mps: Some(entry.mps),
                 ..ContainerRow::default()
             }));

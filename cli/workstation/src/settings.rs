@@ -18,6 +18,9 @@ pub struct RunSettings {
     /// under it [default: 50, or more for a large share]
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     pub compute_limit: Option<u32>,
+    /// Use all of the GPU's multiprocessors while the other runs are idle. Any compute limit is then safe
+    #[arg(long)]
+    pub compute_burst: bool,
     /// The kernels of a low run yield to those of the others
     #[arg(long, value_name = "PRIORITY", ignore_case = true)]
     pub compute_priority: Option<Priority>,

@@ -16,6 +16,22 @@ pub struct EffectiveLimit {
     pub safety: Safety,
     /// Why it is not the one that was asked for, or is not known to be safe.
     pub message: Option<String>,
+    /// It holds only while a neighbour is busy.
+    pub bursts: bool,
+}
+
+impl EffectiveLimit {
+    /// The limit of a container that asks to burst, where `self` is its plain cap. cuBLAS is told of every SM in a process
+    /// that bursts, so any limit is safe.
+    pub fn with_burst(self, source: LimitSource, can_burst: bool) -> Self {
+        if !can_burst {
+            let reasons =
+                ["a process cannot burst, as the pod's events explain".to_owned()].into_iter().chain(self.message);
+            return Self { message: Some(Vec::from_iter(reasons).join("; ")), ..self };
+        }
+        let percent = if let LimitSource::Share { requested, .. } = source { Some(requested) } else { self.percent };
+        Self { percent, safety: Safety::Safe, message: None, bursts: true }
+    }
 }
 
 /// `reported` is the limit in the GpuNode: a container keeps the default that it was allocated with, whatever the
@@ -42,7 +58,7 @@ pub fn effective(
         None => Safety::Untested,
     };
     let reasons = Vec::from_iter(difference.into_iter().chain(warning(safety, percent)));
-    EffectiveLimit { percent, safety, message: (!reasons.is_empty()).then(|| reasons.join("; ")) }
+    EffectiveLimit { percent, safety, message: (!reasons.is_empty()).then(|| reasons.join("; ")), bursts: false }
 }
 
 fn why_not_the_default(percent: u32, chart_default: u32, gpu: &GpuInfo) -> Option<String> {
@@ -101,6 +117,18 @@ mod tests {
         let gpus = [gpu_with(8, 108), gpu_with(9, 132), gpu_with(9, 114), gpu_with(10, 148)];
         assert_eq!(gpus.each_ref().map(|gpu| default_compute_percent(43, 1, gpu)), [43, 27, 100, 100]);
         assert_eq!(gpus.each_ref().map(|gpu| default_compute_percent(43, 6, gpu)), [43, 50, 100, 100]);
+    }
+
+    #[test]
+    fn a_container_that_bursts_has_the_limit_that_it_asked_for_and_one_that_cannot_has_the_safe_cap() {
+        let source = LimitSource::Share { requested: 76, percent: 51 };
+        let limit = |can_burst| effective(source, None, 50, 4, &gpu_with(9, 132)).with_burst(source, can_burst);
+        assert_eq!(
+            limit(true),
+            EffectiveLimit { percent: Some(76), safety: Safety::Safe, message: None, bursts: true }
+        );
+        assert_eq!((limit(false).percent, limit(false).bursts), (Some(51), false));
+        assert!(limit(false).message.unwrap().starts_with("a process cannot burst"));
     }
 
     #[test]

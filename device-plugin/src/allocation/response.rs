@@ -3,7 +3,9 @@
 
 use std::path::Path;
 
-use gpushare_api::names::{CUDA_HOOK_LIBRARY, MPS_MOUNT, MPS_SOCKETS_MOUNT, NODE_MOUNT, SPAWN_SAFE_MOUNT};
+use gpushare_api::names::{
+    BUSY_TIME_ENV, CUDA_HOOK_LIBRARY, LEAN_KERNELS_ENV, MPS_MOUNT, MPS_SOCKETS_MOUNT, NODE_MOUNT, SPAWN_SAFE_MOUNT,
+};
 use gpushare_node::{client_env, gpu::GpuInfo};
 
 use crate::{
@@ -28,7 +30,11 @@ pub fn share(setup: &NodeSetup, gpu: &GpuInfo, gib: u32, pipe_dir: u32) -> Conta
     let mut response = setup.injection.response(&[gpu]);
     let env = client_env::for_share(gpu, gib, setup.config.default_compute_limit_percent, MPS_MOUNT);
     let hook = client_env::for_start_socket(CUDA_HOOK_LIBRARY, MPS_SOCKETS_MOUNT, setup.config.hold_seconds);
-    let env = env.into_iter().chain(hook).chain([client_env::for_lean_kernels(!setup.config.no_lean_kernels)]);
+    let env = env.into_iter().chain(hook).chain([
+        client_env::for_activity_socket(MPS_SOCKETS_MOUNT),
+        client_env::switch(LEAN_KERNELS_ENV, !setup.config.no_lean_kernels),
+        client_env::switch(BUSY_TIME_ENV, !setup.config.no_busy_time),
+    ]);
     response.envs.extend(env.map(|(name, value)| (name.to_owned(), value)));
     response.mounts.push(mount(&setup.config.state_dir.pipe_dir(&gpu.uuid, pipe_dir), MPS_MOUNT));
     response.mounts.push(mount(&setup.config.state_dir.client_dir(&gpu.uuid), MPS_SOCKETS_MOUNT));

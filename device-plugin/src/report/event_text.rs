@@ -94,6 +94,26 @@ pub fn describe(gpu: &GpuInfo, event: &GpuEvent) -> EventText {
                 },
             ),
         ),
+        GpuEvent::CannotBurst { container } => EventText::new(
+            EventReason::ComputeBurstUnavailable,
+            "CheckProcesses",
+            format!(
+                "A process of container {} cannot burst, and has a plain compute cap instead. It needs an image with \
+                 glibc 2.35 or later, CUDA_INJECTION64_PATH as gpushare sets it, and a driver whose functions gpushare \
+                 knows (this is {driver}).",
+                container.container,
+            ),
+        ),
+        GpuEvent::WorkUnconfined { container } => EventText::new(
+            EventReason::ComputeLimitExceeded,
+            "CheckProcesses",
+            format!(
+                "Container {} launched work that could not be kept to its compute limit while a neighbour was busy, such \
+                 as a cooperative kernel. gpushare_container_unconfined_launches_total counts these. If they slow its \
+                 neighbours on {gpu}, remove computeBurst from its share.",
+                container.container,
+            ),
+        ),
         GpuEvent::MountsDeleted { container } => EventText::new(
             EventReason::GpuMountsDeleted,
             "KillContainer",

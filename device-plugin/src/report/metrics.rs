@@ -49,7 +49,7 @@ const GPU: Table<11> = [
 ];
 const KEPT: Table<1> =
     [("gpushare_gpu_kept", Gauge, "1 for a GPU that is kept for one namespace or share, by Reservation or Isolation.")];
-const CONTAINER: Table<8> = [
+const CONTAINER: Table<10> = [
     ("gpushare_container_memory_used_bytes", Gauge, "The GPU memory in use by the container's processes."),
     ("gpushare_container_memory_peak_bytes", Gauge, "The most GPU memory that the container was seen to use."),
     ("gpushare_container_memory_limit_bytes", Gauge, "The container's share, or all of a whole GPU."),
@@ -58,6 +58,12 @@ const CONTAINER: Table<8> = [
     ("gpushare_container_processes_outside_mps", Gauge, "Those of a share container that do not go through MPS."),
     ("gpushare_container_memory_kills", Counter, "Processes ended for taking the container past its share."),
     ("gpushare_container_quarantined", Gauge, "1 if its pod, or one that it replaces, was shown to fault a GPU."),
+    (
+        "gpushare_container_gpu_busy_seconds",
+        Counter,
+        "The time in which a share container had kernels queued or running.",
+    ),
+    ("gpushare_container_unconfined_launches", Counter, "With computeBurst: launches that exceeded the compute limit."),
 ];
 
 #[derive(Debug, Default)]
@@ -65,7 +71,7 @@ struct Scrape {
     node: Vec<Row<2>>,
     gpus: Vec<Row<11>>,
     kept: Vec<Row<1>>,
-    containers: Vec<Row<8>>,
+    containers: Vec<Row<10>>,
 }
 
 impl Scrape {
@@ -118,6 +124,8 @@ impl Scrape {
                     Some(usage.outside_mps.into()),
                     Some(usage.kills as f64),
                     flag(tenant.quarantine == Some(Quarantine::Quarantined)),
+                    usage.busy.map(|busy| busy.as_secs_f64()),
+                    (tenant.compute_burst || usage.unconfined_launches > 0).then_some(usage.unconfined_launches as f64),
                 ];
                 scrape.containers.push(([container_labels, labels.clone()].concat(), values));
             }

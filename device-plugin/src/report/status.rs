@@ -21,6 +21,7 @@ use crate::{
 };
 
 const ROUNDING_MIB: u64 = 32;
+const ROUNDING_PERCENT: u32 = 5;
 
 /// The condition `Ready`.
 pub fn readiness(state: &State) -> Verdict {
@@ -168,6 +169,7 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
         mps: gpu.mps,
         contexts: usage.map(|usage| usage.processes - usage.outside_mps).sum(),
         max_contexts: MAX_CONTEXTS,
+        utilization_percent: gpu.utilization_percent.map(round_percent),
         cordoned: access.settings.is_closed(),
         kept_for: access.kept_for(),
         nvlink_peers: info.nvlink_peers.clone(),
@@ -188,11 +190,17 @@ pub fn compute_limit(
     previous: &GpuNodeStatus,
 ) -> Option<EffectiveLimit> {
     let reported = as_reported(allocation, previous).and_then(|tenant| tenant.compute_limit_percent);
-    Some(effective(allocation.compute_limit, reported, default_percent, allocation.gib?, &gpu.info))
+    let plain = effective(allocation.compute_limit, reported, default_percent, allocation.gib?, &gpu.info);
+    let can_burst = gpu.usage.get(&allocation.id()).is_none_or(|usage| !usage.cannot_burst);
+    Some(if allocation.burst { plain.with_burst(allocation.compute_limit, can_burst) } else { plain })
 }
 
 fn round(mib: u64) -> u64 {
     (mib + ROUNDING_MIB / 2) / ROUNDING_MIB * ROUNDING_MIB
+}
+
+fn round_percent(percent: u32) -> u32 {
+    (percent + ROUNDING_PERCENT / 2) / ROUNDING_PERCENT * ROUNDING_PERCENT
 }
 
 fn peak_mib(allocation: &ContainerAllocation, gpu: &GpuStatus, previous: &GpuNodeStatus) -> u64 {
@@ -212,10 +220,12 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
         limit_gib: allocation.gib,
         former_resource: allocation.former_resource.clone(),
         compute_limit_percent: limit.as_ref().and_then(|limit| limit.percent),
+        compute_burst: limit.as_ref().is_some_and(|limit| limit.bursts),
         compute_limit_safety: limit.as_ref().map(|limit| limit.safety),
         compute_limit_message: limit.and_then(|limit| limit.message),
         used_mib: round(usage.used_mib),
         peak_mib: peak_mib(allocation, gpu, previous),
+        busy_percent: usage.busy_percent.map(round_percent),
         processes: usage.processes,
         blocked: None,
         mps: match (usage.processes, usage.outside_mps) {
@@ -239,9 +249,9 @@ pub fn without_usage(mut status: GpuNodeStatus) -> GpuNodeStatus {
     status.slow_usage = None;
     for gpu in &mut status.gpus {
         let taken: u32 = gpu.tenants.iter().map(|tenant| tenant.processes.max(1)).sum();
-        (gpu.contexts, gpu.external_mib) = (0, 0);
+        (gpu.contexts, gpu.external_mib, gpu.utilization_percent) = (0, 0, None);
         for tenant in &mut gpu.tenants {
-            (tenant.used_mib, tenant.peak_mib) = (0, 0);
+            (tenant.used_mib, tenant.peak_mib, tenant.busy_percent) = (0, 0, None);
             if tenant.mps != Attachment::Outside || tenant.limit_gib.is_none() {
                 tenant.mps = Attachment::Idle;
             }

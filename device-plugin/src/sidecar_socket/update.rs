@@ -24,10 +24,11 @@ fn describe(allocation: &ContainerAllocation, gpu: &GpuStatus, cap: Option<Effec
         return format!("container {} has all of {place}", allocation.container);
     };
     let percent = cap.percent.map_or("unknown".into(), |percent| format!("{percent} %"));
+    let when = if cap.bursts { " while a neighbour is busy" } else { "" };
     let why = cap.message.map_or(String::new(), |message| format!(" ({message})"));
     format!(
         "container {} is on {place}: memory limit {gib} GiB ({} MiB, of which {} are usable){}, compute cap \
-         {percent}{why}, priority {}",
+         {percent}{when}{why}, priority {}",
         allocation.container,
         limit_mib(gib),
         usable_mib(gib),

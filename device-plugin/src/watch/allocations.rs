@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use gpushare_api::{
     compute_limit::NO_LIMIT,
-    names::{COMPUTE_LIMIT_ANNOTATION, COMPUTE_LIMIT_ENV, MEMORY_RESOURCE, QUARANTINED_ANNOTATION, WHOLE_RESOURCE},
+    names::{
+        COMPUTE_BURST_ENV, COMPUTE_LIMIT_ANNOTATION, COMPUTE_LIMIT_ENV, MEMORY_RESOURCE, QUARANTINED_ANNOTATION,
+        WHOLE_RESOURCE,
+    },
     pod,
     record::Record,
     share::ComputePriority,
@@ -186,6 +189,9 @@ fn with_pod(held: ContainerAllocation, pod: &Pod, container: &Container) -> Cont
         container: container.name.clone(),
         container_id: status.and_then(|status| Some(status.container_id.as_ref()?.split_once("://")?.1.to_owned())),
         compute_limit: compute_limit(pod, container, spec.and_then(|spec| spec.requested_compute_limit())),
+        burst: pod::variable(container, COMPUTE_BURST_ENV)
+            .and_then(|variable| variable.value.as_ref())
+            .is_some_and(|value| value.eq_ignore_ascii_case("on")),
         memory_per_process: spec.and_then(|spec| Some(spec.memory_per_process.as_ref()?.to_string())),
         low_priority: spec.is_some_and(|spec| spec.compute_priority == Some(ComputePriority::Low)),
         isolation: spec.and_then(|spec| spec.isolation).unwrap_or_default(),

@@ -2,6 +2,7 @@
 
 The lines are JSON. The first says what to load, and is answered with what the worker got from CUDA. Each later one
 names a window of time, and is answered with the requests served in it. The worker ends with its connection.
+Or the first names a function of shim_costs.py, and is answered with its value.
 """
 
 import gc
@@ -14,8 +15,10 @@ import traceback
 from typing import Any, TextIO
 
 import models
+import shim_costs
 import torch
 from gpu import Gpu, report
+from multiprocessors import Marker
 
 Message = dict[str, Any]
 Request = tuple[float, float, float]
@@ -24,6 +27,8 @@ Request = tuple[float, float, float]
 
 class Lane:
     """Serves one request at a time, on a CUDA stream of its own."""
+
+    burst_until = 0.0
 
     def __init__(self, network: torch.nn.Module, batch: torch.Tensor, graph: bool) -> None:
         self.network, self.input = network, batch
@@ -58,6 +63,24 @@ class Lane:
             torch.cuda.synchronize()
 
 
+class WatchingLane(Lane):
+    """Notes when the last request ended before which a kernel had every SM."""
+
+    def __init__(self, network: torch.nn.Module, batch: torch.Tensor, graph: bool) -> None:
+        self.marker = Marker()
+        self.all_sms, self.is_bursting = self.marker.identify()["multiprocessors"], False
+        super().__init__(network, batch, graph)
+
+    def begin(self) -> None:
+        self.is_bursting = self.marker.count(self.marker.kernel) == self.all_sms
+        super().begin()
+
+    def finish(self) -> None:
+        super().finish()
+        if self.is_bursting:
+            self.burst_until = time.monotonic()
+
+
 def load(model: models.Model, order: Message) -> list[Lane]:
     def place(thing: Any, halve: bool = True) -> Any:
         return thing.to(order["device"], torch.float16 if halve and order["device"] == "cuda" else None)
@@ -68,7 +91,8 @@ def load(model: models.Model, order: Message) -> list[Lane]:
         return whole.contiguous(memory_format=torch.channels_last) if whole.dim() == 4 else whole
 
     network = place(model.network)
-    return [Lane(network, batch(), order["graph"]) for _ in range(order["streams"])]
+    kind = WatchingLane if order["watches_burst"] else Lane
+    return [kind(network, batch(), order["graph"]) for _ in range(order["streams"])]
 
 
 def serve(lanes: list[Lane], start: float, end: float, period: float) -> list[Request]:
@@ -101,6 +125,8 @@ def work(model: models.Model, order: Message, line: TextIO) -> None:
         for name, value in order["env"].items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
+        if "measure" in order:
+            return answer(value=getattr(shim_costs, order["measure"])(*order["arguments"]))
         identity = Gpu().identify()
         lanes = load(model, order)
         gc.disable()
@@ -118,7 +144,7 @@ def work(model: models.Model, order: Message, line: TextIO) -> None:
             errors = [models.error(lane.output, model.answers[turn % 2]) for lane in busy]
             if not wrong and not all(error < models.TOLERANCE for error in errors):
                 wrong = f"off by {errors}; {models.first_wrong_layer(busy[0].network, busy[0].input)}"
-            answer(requests=requests, wrong=wrong)
+            answer(requests=requests, wrong=wrong, burst_until=lanes[0].burst_until)
     except Exception:
         answer(failure=traceback.format_exc())
 

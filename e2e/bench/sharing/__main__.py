@@ -10,7 +10,7 @@ from harness.diagnosis import describe
 from processes import peak_mib
 from results import Results, arguments
 
-from . import charts, figures, hosts, plan
+from . import charts, figures, hosts, plan, shim
 from .workers import Bench, WorkerFailed
 
 
@@ -36,23 +36,27 @@ def measure(bench: Bench, rounds: list[plan.Round], results: Results, real: bool
 
 
 def main() -> int:
-    options = arguments(__doc__, plan.PARTS)
+    options = arguments(__doc__, [*shim.PARTS, *plan.PARTS])
     real = os.environ["GPUSHARE_GPUS"] == "real"
-    rounds = [round if real else plan.rehearsal(round) for part in options.parts for round in plan.PARTS[part]]
+    rounds = [round if real else plan.rehearsal(round) for part in options.parts for round in plan.PARTS.get(part, [])]
     results = Results(options, "gpu")
     api = Api()
     ns = Namespace.make(api, "bench")
-    pods = {share: max(plan.pods_needed(round, share) for round in rounds) for share in plan.SHARES}
-    pods["default"] = max(pods["default"], 1)
+    pods = {share: max((plan.pods_needed(round, share) for round in rounds), default=0) for share in plan.SHARES}
     # A rehearsal puts all of a share's workers into one pod.
     pods, memory = (pods, None) if real else ({share: min(count, 1) for share, count in pods.items()}, "8Gi")
+    pods["default"] = max(pods["default"], len(shim.DUTY_CYCLES))
     try:
         with hosts.started(ns, pods, memory) as addresses:
             print(f"{len(ns.pods())} pods are ready after {results.elapsed():.0f} s")
             bench = Bench(addresses, "cuda" if real else "cpu")
             driver = Node(api).gpu_node()["status"].get("driverVersion")
             results.facts.update(gpu=bench.default["name"], driver=driver, torch=bench.default["torch"])
+            own = shim.start(addresses["default"]) if "start" in options.parts else []
+            own += shim.busy(api, addresses["default"]) if "busy" in options.parts else []
+            print(*own, sep="\n")
             measure(bench, rounds, results, real)
+            results.targets += own if real else []
             charts.draw(results.facts, options.out)
             results.facts["plugin_mib"] = peak_mib("gpushare-plugin", "run")
     except Exception:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import inf
 from statistics import geometric_mean, median
 
 from harness import Object
 from results import Target, percentile
 
-from .plan import DEFAULT, MODELS, NOT_LEAN, NVIDIA, PLAIN, SLICING, TUNED
+from .plan import BURST, BURST_76, DEFAULT, LARGE, MODELS, NO_SHIM, NVIDIA, PLAIN, PRIVATE, SLICING, TUNED
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Window:
     """When each was due, when it began and when it was answered."""
     wrong: str
     """What was wrong with an answer, if anything."""
+    burst_overrun: float | None
+    """Seconds from the last activity's start to the end of the last request that had every SM."""
 
     def rate(self) -> float:
         """A request that lies across an edge counts by the part inside."""
@@ -41,6 +44,7 @@ def summarise(repeats: Sequence[Window], batch: int) -> Object:
         "p99_ms_each": [percentile(window.milliseconds(), 99) for window in repeats],
         "p99_ms_unqueued": percentile([wait for window in repeats for wait in window.milliseconds(False)], 99),
         "requests": len(waits),
+        "burst_overrun_ms": [round(1000 * w.burst_overrun, 1) for w in repeats if w.burst_overrun is not None],
         "wrong": repeats[-1].wrong,
     }
 
@@ -64,8 +68,9 @@ def targets(rows: list[Object]) -> Iterator[Target]:
         ("overhead", "8 busy", "pod", PLAIN, 0.98),
         ("overhead", "1 busy", "pod", PLAIN, 0.98),
         ("density", "16 busy", DEFAULT, SLICING, 5.8),
-        *(("lean", model, DEFAULT, NOT_LEAN, 0.92) for model in MODELS),
-        *(("lean", work, DEFAULT, NOT_LEAN, 0.98) for work in ("resnet x 128", "encoder x 32", "eager")),
+        *(("lean", model, DEFAULT, NO_SHIM, 0.92) for model in MODELS),
+        *(("lean", work, DEFAULT, NO_SHIM, 0.98) for work in (*LARGE, "eager")),
+        *(("burst", work, BURST, PRIVATE, 0.95) for work in LARGE),
     ]:
         if (table, load, way) in found and (table, load, baseline) in found:
             ratio = speed(table, load, way) / speed(table, load, baseline)
@@ -75,10 +80,27 @@ def targets(rows: list[Object]) -> Iterator[Target]:
         ratios = [speed(*cell, DEFAULT) / speed(*cell, NVIDIA) for cell in grid]
         yield Target(f"2 to 16 busy pods against {NVIDIA}: geometric mean", geometric_mean(ratios), least=1)
         yield Target("the worst of those", min(ratios), least=0.83)
-    if all(("lean", "together", way) in found for way in (DEFAULT, NOT_LEAN)):
-        lean, plain = (found["lean", "together", way][0]["p99_ms"] for way in (DEFAULT, NOT_LEAN))
-        yield Target(f"p99 beside a bulk pod, against {NOT_LEAN}", lean / plain, most=1.1)
-    if {("together", TUNED), ("together", SLICING), ("bulk alone", SLICING)} <= {key[1:] for key in found}:
+    if all(("lean", "together", way) in found for way in (DEFAULT, NO_SHIM)):
+        lean, plain = (found["lean", "together", way][0]["p99_ms"] for way in (DEFAULT, NO_SHIM))
+        yield Target(f"p99 beside a bulk pod, against {NO_SHIM}", lean / plain, most=1.1)
+    if all(("burst", "together", way) in found for way in (BURST, DEFAULT, BURST_76, SLICING)):
+        request = {way: found["burst", "together", way][0] for way in (BURST, DEFAULT, BURST_76, SLICING)}
+        ratio = request[BURST]["p99_ms"] / request[DEFAULT]["p99_ms"]
+        yield Target("p99 beside a pod that bursts, against a fixed cap", ratio, most=1.1)
+        ratio = request[BURST_76]["p99_ms"] / request[SLICING]["p99_ms_unqueued"]
+        yield Target("the same with a limit of 76 %, against time-slicing", ratio, most=0.6)
+        kept = speed("burst", "together", BURST_76) / speed("burst", "bulk alone", PRIVATE)
+        yield Target("that pod meanwhile, against its speed alone", kept, least=0.75)
+    if ending := found.get(("burst", "ending", BURST)):
+        # A repeat in which the pod was not bursting when the request came shows nothing.
+        overruns = [ms for ms in ending[-1]["burst_overrun_ms"] if ms > -5]
+        is_shown = len(overruns) == len(ending[-1]["per_second_each"])
+        yield Target(
+            "ms from a neighbour's first request to the burst's end", max(overruns) if is_shown else inf, most=50
+        )
+    if {("latency", "together", TUNED), ("latency", "together", SLICING), ("latency", "bulk alone", SLICING)} <= set(
+        found
+    ):
         # Time-slicing cannot keep up, so its queue grows with the window. Its best showing leaves the queue out.
         ours = found["latency", "together", TUNED][0]["p99_ms"]
         theirs = found["latency", "together", SLICING][0]["p99_ms_unqueued"]

@@ -11,6 +11,7 @@ CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 MEMORY = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 LEAN = "GPUSHARE_LEAN_KERNELS"
+BUSY_TIME = "GPUSHARE_BUSY_TIME"
 
 SAFE_CAPS: list[int] = json.loads(
     (Path(__file__).parents[3] / "charts/gpushare/files/safe-compute-limits.json").read_text()
@@ -22,13 +23,15 @@ SHARES: dict[str, dict[str, object]] = {
     "tuned": {"memory": "2Gi", "computeLimitPercent": 25},
     "critical": {"memory": "2Gi", "computeLimitPercent": 100},
     "bulk": {"memory": "4Gi", "computeLimitPercent": 50, "computePriority": "Low"},
+    "burst": {"memory": "4Gi", "computeBurst": True},
+    "burst-76": {"memory": "4Gi", "computeBurst": True, "computeLimitPercent": 76},
 }
 """All but the first are the settings that docs/shares.md advises."""
 PLAIN = "plain"
 """In place of a share: a process on the node, with the settings of a pod of the default share."""
 
 DEFAULT, TUNED, NVIDIA, SLICING, STREAMS = "default", "tuned", "NVIDIA's policy", "time-slicing", "one process"
-NOT_LEAN = "no lean kernels"
+NO_SHIM, PRIVATE, BURST, BURST_76 = "without the shim", "a private GPU", "burst", "burst, limit 76"
 PERIOD = 0.003
 
 
@@ -37,9 +40,12 @@ class Work:
     model: str
     batch: int = 1
     graph: bool = True
+    watches_burst: bool = False
+    """Looks before each request whether a kernel gets every SM."""
 
 
 RESNET, BULK, EAGER = Work("resnet"), Work("resnet", batch=128), Work("resnet", graph=False)
+LARGE = {"resnet x 128": BULK, "encoder x 32": Work("encoder", batch=32)}
 MODELS = ["resnet", "encoder", "decoder"]
 
 
@@ -61,15 +67,19 @@ class WorkerGroup:
     def capped(self, percent: int, low: bool = False) -> "WorkerGroup":
         return self.with_env(**{CAP: percent, PRIORITY: int(low)})
 
-    def not_lean(self) -> "WorkerGroup":
-        return self.with_env(**{LEAN: "off"})
+    def without_shim(self) -> "WorkerGroup":
+        return self.with_env(**{LEAN: "off", BUSY_TIME: "off"})
 
     def sliced(self) -> "WorkerGroup":
         """With no daemon to find, CUDA runs without MPS."""
-        return self.not_lean().with_env(**{PIPES: "/nowhere", CAP: None, MEMORY: None, PRIORITY: None})
+        return self.without_shim().with_env(**{PIPES: "/nowhere", CAP: None, MEMORY: None, PRIORITY: None})
+
+    def on_the_node(self) -> "WorkerGroup":
+        """Time-sliced, and in no pod. A pod without the shim would count as a busy neighbour, even while it waits."""
+        return replace(self, share=PLAIN).sliced()
 
     def nvidia(self, tenants: int) -> "WorkerGroup":
-        return replace(self.not_lean().capped(100 // tenants), memory_part=tenants)
+        return replace(self.without_shim().capped(100 // tenants), memory_part=tenants)
 
     @property
     def through_mps(self) -> bool:
@@ -83,6 +93,7 @@ class Activity:
     group: WorkerGroup
     busy: int
     period: float = 0
+    delay: float = 0
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,8 @@ class Round:
     repeats: int = 3
     may_be_wrong: tuple[str, ...] = ()
     """The ways whose wrong answers are a finding, and no failure."""
+    pause: float = 0
+    """Seconds before each window."""
 
     @property
     def groups(self) -> list[WorkerGroup]:
@@ -140,7 +153,7 @@ def latency() -> Round:
 
 
 def overhead(table: str, group: WorkerGroup) -> Round:
-    ways = {"pod": group.not_lean(), PLAIN: replace(group, share=PLAIN)}
+    ways = {"pod": group.without_shim(), PLAIN: replace(group, share=PLAIN)}
     return Round(table, at_loads(ways, [8, 1]), seconds=0.3, repeats=8)
 
 
@@ -219,20 +232,49 @@ def density() -> list[Round]:
 
 
 def lean() -> list[Round]:
-    """What lean kernels cost where they cannot help. Three processes of each kind, since their rates differ."""
+    """What the shim costs where it cannot help. Several processes of each kind, since their rates differ."""
 
     def alone(name: str, work: Work) -> list[Trial]:
-        group = WorkerGroup(work, 3)
+        group = WorkerGroup(work, 4)
         return [
-            Trial(way, name, (Activity(each, 1),)) for way, each in ((DEFAULT, group), (NOT_LEAN, group.not_lean()))
+            Trial(way, name, (Activity(each, 1),)) for way, each in ((DEFAULT, group), (NO_SHIM, group.without_shim()))
         ]
 
     critical, bulk = WorkerGroup(RESNET, 3), WorkerGroup(BULK, 3)
     small = [trial for model in MODELS for trial in alone(model, Work(model))] + alone("eager", EAGER)
-    large = alone("resnet x 128", BULK) + alone("encoder x 32", Work("encoder", batch=32))
-    together = [beside(DEFAULT, critical, bulk), beside(NOT_LEAN, critical.not_lean(), bulk.not_lean())]
-    rounds = [(small, 0.2), (large, 0.2), (together, 0.5)]
-    return [Round("lean", trials, seconds, repeats=6) for trials, seconds in rounds]
+    large = [trial for name, work in LARGE.items() for trial in alone(name, work)]
+    together = [beside(DEFAULT, critical, bulk), beside(NO_SHIM, critical.without_shim(), bulk.without_shim())]
+    rounds = [(small, 0.15, 12), (large, 0.2, 4), (together, 0.5, 6)]
+    return [Round("lean", trials, seconds, repeats) for trials, seconds, repeats in rounds]
+
+
+def burst() -> list[Round]:
+    """The neighbour is there in every trial. It counts as idle a second after its last request."""
+    neighbour = WorkerGroup(RESNET, 1)
+
+    def alone(name: str, way: str, group: WorkerGroup) -> Trial:
+        return Trial(way, name, (Activity(neighbour, 0), Activity(group, 1)))
+
+    idle = [
+        alone(name, way, group)
+        for name, work in LARGE.items()
+        for way, group in ((BURST, WorkerGroup(work, 1, "burst")), (PRIVATE, WorkerGroup(work, 1).on_the_node()))
+    ]
+    bulk = WorkerGroup(BULK, 1)
+    busy = [
+        beside(BURST, neighbour, replace(bulk, share="burst")),
+        beside(DEFAULT, neighbour, bulk),
+        beside(BURST_76, neighbour, replace(bulk, share="burst-76")),
+        beside(SLICING, neighbour.on_the_node(), bulk.on_the_node()),
+        alone("bulk alone", PRIVATE, bulk.on_the_node()),
+    ]
+    watching = WorkerGroup(replace(BULK, watches_burst=True), 1, "burst")
+    ending = Trial(BURST, "ending", (Activity(neighbour, 1, PERIOD, delay=0.15), Activity(watching, 1)))
+    return [
+        Round("burst", idle, seconds=0.3, pause=1.1),
+        Round("burst", busy, seconds=0.6, repeats=4),
+        Round("burst", [ending], seconds=0.3, repeats=5, pause=1.1),
+    ]
 
 
 def saturating() -> Round:
@@ -252,6 +294,7 @@ PARTS = {
     "tenants": tenants(),
     "density": density(),
     "lean": lean(),
+    "burst": burst(),
     "encoder": [Round("encoder", at_loads(every_way(Work("encoder")), [8, 1]))],
     "decoder": [Round("decoder", at_loads(every_way(Work("decoder")), [8, 1]))],
     "eager": [Round("eager", at_loads(every_way(EAGER), [8, 1]))],
@@ -285,4 +328,4 @@ def rehearsal(round: Round) -> Round:
         return Activity(group, min(activity.busy, group.streams), activity.period * 100)
 
     trials = [replace(trial, activities=tuple(map(shrink, trial.activities))) for trial in round.trials]
-    return replace(round, trials=trials, seconds=0.1, repeats=1)
+    return replace(round, trials=trials, seconds=0.1, repeats=1, pause=0)

@@ -89,11 +89,14 @@ class Bench:
                 _measure(Trial("", "warm-up", (Activity(group, group.count * group.streams),)), groups, 0.05)
             for repeat in range(round.repeats):
                 for trial in round.trials[:: -1 if repeat % 2 else 1]:
+                    time.sleep(round.pause)
                     windows[trial].append(_measure(trial, groups, round.seconds, repeat))
 
         def row(trial: Trial) -> Object:
             activities = []
             for activity, repeats in zip(trial.activities, zip(*windows[trial], strict=True), strict=True):
+                if not activity.busy:
+                    continue
                 given = {
                     fact: groups[activity.group][0].identity[fact] for fact in ("mps", "multiprocessors", "settings")
                 }
@@ -115,9 +118,15 @@ def _measure(trial: Trial, groups: dict[WorkerGroup, list[Worker]], seconds: flo
     ]
     for activity, workers in zip(trial.activities, busy, strict=True):
         for worker in workers:
-            worker.send({"start": start, "end": closes, "period": activity.period, "streams": activity.busy})
+            own_start = start + activity.delay
+            worker.send({"start": own_start, "end": closes, "period": activity.period, "streams": activity.busy})
     answers = [[worker.receive() for worker in workers] for workers in busy]
-    return [
-        Window(opens, closes, [r for answer in activity for r in answer["requests"]], max(a["wrong"] for a in activity))
-        for activity in answers
-    ]
+    last_start = start + max(activity.delay for activity in trial.activities)
+
+    def window(answers: list[Object]) -> Window:
+        requests = [request for answer in answers for request in answer["requests"]]
+        overrun = [answer["burst_until"] - last_start for answer in answers if answer["burst_until"]]
+        wrong = max((answer["wrong"] for answer in answers), default="")
+        return Window(opens, closes, requests, wrong, max(overrun, default=None))
+
+    return list(map(window, answers))

@@ -63,7 +63,13 @@ def jax():
     import jax
 
     assert jax.default_backend() == "gpu"
-    return products(jax.jit(lambda a, b: a @ b))
+
+    def many(a, b):
+        """XLA runs so many steps as a graph, and updates that when its buffers move."""
+        return sum((a * factor) @ (b / factor) for factor in (0.25, 0.5, 1, 2, 4, 8, 16, 32)) / 8
+
+    for multiply in (jax.jit(lambda a, b: a @ b), *[jax.jit(many)] * 3):
+        yield from products(multiply)
 
 
 def cupy():

@@ -138,11 +138,16 @@ cuda_errors! {
     IllegalAddress = 700, c"CUDA_ERROR_ILLEGAL_ADDRESS", c"an illegal memory access was encountered";
     LaunchTimeout = 702, c"CUDA_ERROR_LAUNCH_TIMEOUT", c"the launch timed out and was terminated";
     LaunchFailed = 719, c"CUDA_ERROR_LAUNCH_FAILED", c"unspecified launch failure";
+    CooperativeLaunchTooLarge = 720, c"CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE", c"too many blocks in cooperative launch";
+    NotSupported = 801, c"CUDA_ERROR_NOT_SUPPORTED", c"operation not supported";
     MpsConnectionFailed = 805, c"CUDA_ERROR_MPS_CONNECTION_FAILED", c"the MPS daemon or server cannot be reached";
     MpsRpcFailure = 806, c"CUDA_ERROR_MPS_RPC_FAILURE", c"a call to the MPS server failed";
     MpsServerNotReady = 807, c"CUDA_ERROR_MPS_SERVER_NOT_READY", c"the MPS server takes no new clients now";
     MpsMaxClientsReached = 808, c"CUDA_ERROR_MPS_MAX_CLIENTS_REACHED", c"the MPS server has no room for a client";
     MpsClientTerminated = 810, c"CUDA_ERROR_MPS_CLIENT_TERMINATED", c"the MPS server has ended this client";
+    StreamCaptureUnsupported = 900, c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", c"not permitted during a capture";
+    StreamCaptureInvalidated = 901, c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", c"an earlier error broke the capture";
+    GraphExecUpdateFailure = 910, c"CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE", c"the graphs differ in shape";
     Unknown = 999, c"CUDA_ERROR_UNKNOWN", c"unknown error";
 }
 

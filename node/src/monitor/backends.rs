@@ -1,8 +1,9 @@
-//! All that a monitor uses of the machine, each behind a trait.
+//! All that a monitor uses of the machine. Whatever does I/O is behind a trait.
 
 use std::{sync::Arc, time::Instant};
 
 use crate::{
+    activity::Activity,
     driver::Driver,
     health_check::{HealthCheck, KernelCheck},
     keeper::client::{KeeperClient, KeeperSocket},
@@ -22,6 +23,8 @@ pub struct Backends {
     pub keeper: Arc<dyn KeeperClient>,
     pub health_check: Arc<dyn HealthCheck>,
     pub processes: Arc<dyn ProcessTable>,
+    /// The front end serves its socket.
+    pub activity: Activity,
     pub clock: Arc<dyn Fn() -> Instant + Send + Sync>,
 }
 
@@ -40,6 +43,7 @@ impl Backends {
             keeper: Arc::new(KeeperSocket(state_dir.keeper_socket())),
             health_check: Arc::new(KernelCheck { driver: driver.clone(), client_dir: state_dir.client_dir(uuid) }),
             processes: Arc::new(processes),
+            activity: Activity::default(),
             clock: Arc::new(Instant::now),
         }
     }

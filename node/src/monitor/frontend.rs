@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use gpushare_api::gpu::{Health, MpsState};
@@ -75,6 +75,14 @@ pub struct ContainerUsage {
     pub outside_mps: u32,
     /// Counts the processes that were killed for taking the container over its share.
     pub kills: u64,
+    /// For how long any of its processes had work on the GPU. `None` while one of them does not report that.
+    pub busy: Option<Duration>,
+    /// The same, as a part of the last ten seconds.
+    pub busy_percent: Option<u32>,
+    /// It is to burst, and one of its processes has a plain cap instead.
+    pub cannot_burst: bool,
+    /// Counts the launches that had every SM although a neighbour was busy.
+    pub unconfined_launches: u64,
 }
 
 /// Whether the other clients of an MPS server survive when one of them is killed.
@@ -108,6 +116,10 @@ pub enum GpuEvent {
     TooManyContexts { container: AllocationId, contexts: usize },
     /// A process has a `libcuda` that is newer than the driver. It runs outside MPS, or it hung MPS and was `killed`.
     NewerLibcuda { container: AllocationId, version: String, killed: bool },
+    /// A container is to burst, and one of its processes has a plain cap instead.
+    CannotBurst { container: AllocationId },
+    /// For the first time, a container that bursts has launched work that could not be kept to its compute limit.
+    WorkUnconfined { container: AllocationId },
     /// The folders that a container has mounted were deleted on the machine, so it was killed.
     MountsDeleted { container: AllocationId },
     /// As `Fault`, on an extra daemon.

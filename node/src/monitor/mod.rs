@@ -4,7 +4,7 @@
 //!
 //! 1. It reads the allocations from the [`Frontend`], the GPU's processes from NVML, and the keeper's status.
 //! 2. `usage`, `orphans` and `clients` attribute the GPU's memory to containers, and `external` finds the rest. That
-//!    makes a `snapshot`.
+//!    makes a `snapshot`. `busy_time` adds what the processes have reported.
 //! 3. `memory_cap` kills what is over its share, and `contexts` what would leave a neighbour no context. `outsiders`
 //!    reports processes outside MPS.
 //! 4. `daemons` and `fault` decide whether MPS has broken its clients, and `recovery` kills those that it has.
@@ -14,6 +14,7 @@
 //!    answered, and `cuda_start` answers the waiting processes.
 
 mod backends;
+mod busy_time;
 mod clients;
 mod contexts;
 mod cuda_start;

@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::{
     backends::Backends,
+    busy_time::{self, BusyTime},
     clients::ClientTracker,
     contexts,
     cuda_start::{CudaStart, CudaStarts},
@@ -48,6 +49,7 @@ pub struct Monitor {
     killer: Killer,
     orphans: OrphanTracker,
     clients: ClientTracker,
+    busy_time: BusyTime,
     external: ExternalMemory,
     protection: ProtectionTracker,
     memory_cap: MemoryCap,
@@ -68,6 +70,7 @@ impl Monitor {
             killer: Killer::new(backends.processes.clone()),
             orphans: OrphanTracker::default(),
             clients: ClientTracker::default(),
+            busy_time: BusyTime::default(),
             external: ExternalMemory::default(),
             protection: ProtectionTracker::default(),
             memory_cap: MemoryCap::default(),
@@ -214,9 +217,11 @@ impl Monitor {
         (status.used_mib, status.utilization_percent) = (seen.sample.used_mib, seen.sample.utilization_percent);
         status.usage = usage::summarize(seen.containers, &status.usage);
         status.kill_protection = Some(self.protection.update(seen, self.hold_seconds));
+        let reported = self.backends.activity.exchange(busy_time::processes_on_gpu(seen, &self.clients));
+        let events = self.busy_time.update(seen, &reported, &mut status.usage);
         let event;
         (status.external_mib, event) = self.external.update(seen, &status.info);
-        self.report.record(event);
+        self.report.record(events.into_iter().chain(event));
     }
 
     async fn enforce_limits(&mut self, seen: &Snapshot<'_>) {

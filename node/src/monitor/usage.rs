@@ -132,7 +132,7 @@ impl<'a> Container<'a> {
     }
 }
 
-/// Each container's usage. Its peak and its count of kills are carried over from `before`.
+/// Each container's usage. Its peak, and the figures that are kept elsewhere, are carried over from `before`.
 pub fn summarize(
     containers: &[Container],
     before: &BTreeMap<AllocationId, ContainerUsage>,
@@ -144,7 +144,7 @@ pub fn summarize(
             peak_mib: old.peak_mib.max(used_mib),
             processes: container.processes.len() as u32,
             outside_mps: container.outside_mps().count() as u32,
-            kills: old.kills,
+            ..old
         };
         (container.id(), usage)
     };

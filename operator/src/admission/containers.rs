@@ -7,8 +7,9 @@ use std::{collections::HashSet, path::Path};
 use gpushare_api::{
     GpuShareSpec,
     names::{
-        ENGINE_SIZING_ENV, MEMORY_LIMIT_ENV, MEMORY_RESOURCE, MPS_MOUNT, PIPE_DIRECTORY_ENV, PRELOAD_ANNOTATION,
-        PRELOAD_LIBRARY, PRIORITY_ENV, PYTHON_SPAWN_ENV, SPAWN_SAFE_MOUNT, VISIBLE_DEVICES_ENV, memory_limit,
+        COMPUTE_BURST_ENV, ENGINE_SIZING_ENV, MEMORY_LIMIT_ENV, MEMORY_RESOURCE, MPS_MOUNT, PIPE_DIRECTORY_ENV,
+        PRELOAD_ANNOTATION, PRELOAD_LIBRARY, PRIORITY_ENV, PYTHON_SPAWN_ENV, SPAWN_SAFE_MOUNT, VISIBLE_DEVICES_ENV,
+        memory_limit,
     },
     share::{ComputePriority, PythonSpawn},
 };
@@ -87,7 +88,7 @@ fn add_share(container: &PodContainer, share: Option<&GpuShareSpec>, patch: &mut
     // and gets a warning.
     let per_process = share.and_then(|share| Some(memory_limit(share.memory_per_process.as_ref()?.mib())));
     variables::set(container, MEMORY_LIMIT_ENV, per_process.as_deref(), patch);
-    compute_limit::set(container, share.and_then(GpuShareSpec::requested_compute_limit), patch);
+    compute_limit::set(container, share, patch);
     for (name, value) in [
         (PRIORITY_ENV, share.and_then(|share| share.compute_priority.map(priority))),
         (PYTHON_SPAWN_ENV, Some(spawn_mode(share).to_owned())),
@@ -96,8 +97,11 @@ fn add_share(container: &PodContainer, share: Option<&GpuShareSpec>, patch: &mut
     ] {
         variables::set(container, name, value.as_deref(), patch);
     }
-    if let Some(sizing) = engine_sizing(share) {
-        variables::set(container, ENGINE_SIZING_ENV, Some(sizing), patch);
+    let burst = share.and_then(|share| share.compute_burst).map(switch);
+    for (name, value) in [(ENGINE_SIZING_ENV, engine_sizing(share)), (COMPUTE_BURST_ENV, burst)] {
+        if value.is_some() {
+            variables::set(container, name, value, patch);
+        }
     }
 }
 
@@ -111,7 +115,11 @@ fn spawn_mode(share: Option<&GpuShareSpec>) -> &'static str {
 }
 
 fn engine_sizing(share: Option<&GpuShareSpec>) -> Option<&'static str> {
-    Some(if share?.engine_sizing? { ON } else { "off" })
+    share?.engine_sizing.map(switch)
+}
+
+fn switch(is_on: bool) -> &'static str {
+    if is_on { ON } else { "off" }
 }
 
 /// Mounts `/etc/ld.so.preload`. The downward API makes that file from an annotation, so no ConfigMap is needed.

@@ -5,7 +5,10 @@ use std::path::Path;
 use clap::ValueEnum;
 use gpushare_api::{
     compute_limit::Safety,
-    names::{COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, MEMORY_LIMIT_ENV, PRIORITY_ENV, PYTHON_SPAWN_ENV, memory_limit},
+    names::{
+        BURST_LIMIT_ENV, BUSY_TIME_ENV, COMPUTE_BURST_ENV, COMPUTE_LIMIT_ENV, CUDA_HOOK_ENV, LEAN_KERNELS_ENV,
+        MEMORY_LIMIT_ENV, PRIORITY_ENV, PYTHON_SPAWN_ENV, memory_limit,
+    },
 };
 use gpushare_node::{client_env, gpu::GpuInfo};
 
@@ -24,12 +27,19 @@ pub struct Folders<'a> {
     pub client_dir: &'a Path,
 }
 
-/// The cap in force, and what the user should know of it.
+/// The cap of a process that does not burst.
+pub fn plain_cap(settings: &RunSettings, gpu: &GpuInfo) -> u32 {
+    let default = || client_env::default_compute_percent(DEFAULT_COMPUTE_PERCENT, settings.gib().unwrap_or(1), gpu);
+    settings.compute_limit.map_or_else(default, |asked| gpu.chip.limit_for(asked))
+}
+
+/// The limit in force, and what the user should know of it.
 pub fn compute_limit(settings: &RunSettings, gpu: &GpuInfo) -> (u32, Option<String>) {
-    let Some(asked) = settings.compute_limit else {
-        return (client_env::default_compute_percent(DEFAULT_COMPUTE_PERCENT, settings.gib().unwrap_or(1), gpu), None);
-    };
-    let percent = gpu.chip.limit_for(asked);
+    let percent = plain_cap(settings, gpu);
+    let Some(asked) = settings.compute_limit else { return (percent, None) };
+    if settings.compute_burst {
+        return (asked, None);
+    }
     let remark = match gpu.chip.safety(percent) {
         _ if percent != asked => {
             Some(format!("is {percent}, since under {asked} % cuBLAS can give wrong results on this GPU"))
@@ -49,13 +59,17 @@ pub fn build(settings: &RunSettings, gpu: &GpuInfo, gib: u32, folders: &Folders)
         client_env::for_start_socket(&library("libgpushare_cuda_hook.so"), &text(folders.client_dir), HOLD_SECONDS);
     // A profiler needs the hook's variable for itself.
     let (mut defaults, start_socket): (Vec<_>, Vec<_>) = hook.into_iter().partition(|(name, _)| *name == CUDA_HOOK_ENV);
-    defaults.push(client_env::for_lean_kernels(true));
+    defaults.extend([LEAN_KERNELS_ENV, BUSY_TIME_ENV].map(|name| client_env::switch(name, true)));
 
     // A later entry replaces an earlier one.
     let mut set = Vec::from(client_env::for_share(gpu, gib, DEFAULT_COMPUTE_PERCENT, &text(folders.pipe_dir)));
     set.extend(start_socket);
+    set.push(client_env::for_activity_socket(&text(folders.client_dir)));
     set.push(("CUDA_VISIBLE_DEVICES", gpu.uuid.clone()));
-    set.push((COMPUTE_LIMIT_ENV, compute_limit(settings, gpu).0.to_string()));
+    set.push((COMPUTE_LIMIT_ENV, plain_cap(settings, gpu).to_string()));
+    // A run within a run would inherit these.
+    set.push(client_env::switch(COMPUTE_BURST_ENV, settings.compute_burst));
+    set.extend(settings.compute_burst.then(|| (BURST_LIMIT_ENV, compute_limit(settings, gpu).0.to_string())));
     set.extend(settings.memory_per_process.as_ref().map(|size| (MEMORY_LIMIT_ENV, memory_limit(size.mib()))));
     set.extend(
         settings.compute_priority.map(|priority| (PRIORITY_ENV, u8::from(priority == Priority::Low).to_string())),

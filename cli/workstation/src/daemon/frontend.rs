@@ -48,6 +48,7 @@ impl Frontend for RunsFrontend {
             container_id: Some(run.id.to_string()),
             memory_gib: Some(limit_gib(&runs, &self.gpu, run)),
             unbooked: run.join.settings.memory.is_none(),
+            burst: run.join.settings.compute_burst,
             template: run.id.to_string(),
             ..Allocation::default()
         };
@@ -123,6 +124,19 @@ fn describe(gpu: &GpuInfo, event: GpuEvent) -> Option<(Option<Vec<AllocationId>>
                 "a process was killed because its libcuda {version} is newer than the driver {driver}, and hung MPS: take \
                  CUDA's folder compat off LD_LIBRARY_PATH"
             ),
+        ),
+        GpuEvent::CannotBurst { container } => (
+            vec![container],
+            format!(
+                "a process cannot burst, and has a plain compute cap instead. It needs glibc 2.35 or later, \
+                 CUDA_INJECTION64_PATH as gpushare sets it, and a driver whose functions gpushare knows (this is {driver})"
+            ),
+        ),
+        GpuEvent::WorkUnconfined { container } => (
+            vec![container],
+            "the run launched work that could not be kept to its compute limit while another run was busy, such as a \
+             cooperative kernel. If that slows the others, leave out --compute-burst"
+                .into(),
         ),
         // The CUDA hook tells of a newer libcuda itself, and the rest are about containers and quarantine.
         _ => return None,

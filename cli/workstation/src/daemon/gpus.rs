@@ -120,6 +120,7 @@ impl Gpus {
                 )
             };
             let frontend = Box::new(RunsFrontend { gpu: gpu.clone(), runs: runs.clone() });
+            tokio::spawn(backends.activity.clone().serve(self.state_dir.client_dir(&uuid), backends.processes.clone()));
             let (gate, monitor) = monitor::start(gpu.clone(), HOLD_SECONDS, backends, frontend);
             let asked = gate.clone();
             tokio::spawn(monitor);

@@ -4,7 +4,7 @@ use gpushare_api::node::{Attachment, Gpu, Health, MAX_CONTEXTS, Mode, Tenant};
 
 use super::{
     booking::Card,
-    frontend,
+    environment, frontend,
     runs::{Run, Runs, Stage},
 };
 use crate::protocol::Snapshot;
@@ -45,6 +45,7 @@ fn gpu(card: &Card, runs: &Runs) -> Gpu {
         mps: status.map(|status| status.mps).unwrap_or_default(),
         contexts: usage.map(|usage| usage.processes - usage.outside_mps).sum(),
         max_contexts: MAX_CONTEXTS,
+        utilization_percent: status.and_then(|status| status.utilization_percent),
         recent_faults: status.map_or(0, |status| status.recent_faults),
         tenants,
         ..Gpu::default()
@@ -57,7 +58,11 @@ fn tenant(card: &Card, runs: &Runs, run: &Run) -> Tenant {
         pod: run.join.pid.to_string(),
         container: run.join.command.clone(),
         limit_gib: Some(frontend::holder(runs, &card.info, run).gib()),
-        compute_limit_percent: run.compute_limit,
+        compute_limit_percent: run.compute_limit.map(|limit| {
+            if usage.cannot_burst { environment::plain_cap(&run.join.settings, &card.info) } else { limit }
+        }),
+        compute_burst: run.join.settings.compute_burst && !usage.cannot_burst,
+        busy_percent: usage.busy_percent,
         used_mib: usage.used_mib,
         peak_mib: usage.peak_mib,
         processes: usage.processes,

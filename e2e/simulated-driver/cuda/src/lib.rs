@@ -1,16 +1,17 @@
-//! `libcuda.so.1`: the C entry points. Each reads its pointers and leaves the rest to [`process`].
+//! `libcuda.so.1`: the C entry points, with more in [`launching`]. Each reads its pointers and leaves the rest to [`process`].
 //!
 //! # Safety
 //! Every function asks of its pointers what the CUDA driver API asks.
 #![allow(non_snake_case, clippy::missing_safety_doc, clippy::too_many_arguments)]
 
 mod handle;
+mod launching;
 mod memory;
 mod process;
 mod ptx;
 mod startup;
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::slice;
 
 use simulated_driver::cards::CUDA_VERSION;
@@ -86,10 +87,6 @@ simulated_driver::export! {
     }
     fn cuCtxGetDevice(out: *mut c_int) { put(out, with(|p| p.current_device())?) }
     fn cuCtxSynchronize() { process::synchronize() }
-    fn cuStreamSynchronize(_stream: Handle) { process::synchronize() }
-    fn cuStreamQuery(_stream: Handle) {
-        with(|p| p.pending())?.is_zero().then_some(()).ok_or(CudaError::NotReady)
-    }
 
     fn cuMemGetInfo | cuMemGetInfo_v2(free: *mut u64, total: *mut u64) {
         let info = with(|p| p.memory_info())?;
@@ -117,17 +114,5 @@ simulated_driver::export! {
     fn cuModuleUnload(module: Handle) { with(|p| p.module(module).map(drop)) }
     fn cuModuleGetFunction(out: *mut Handle, module: Handle, name: *const c_char) {
         put(out, with(|p| p.function(module, text(name)?))?)
-    }
-    fn cuLaunchKernel(
-        function: Handle,
-        grid_x: u32, grid_y: u32, grid_z: u32,
-        block_x: u32, block_y: u32, block_z: u32,
-        _shared_bytes: c_uint, _stream: Handle, arguments: *const *const u8, _extra: *const c_void
-    ) {
-        let shape = ptx::Shape { grid: [grid_x, grid_y, grid_z], block: [block_x, block_y, block_z] };
-        let argument = |position: usize, bytes: usize| {
-            Ok(ptx::from_bytes(slice::from_raw_parts(non_null(*non_null(arguments)?.add(position))?, bytes)))
-        };
-        with(|p| p.launch(function, shape, argument))
     }
 }

@@ -1,5 +1,6 @@
 //! Tests of the whole monitor, on a fake machine and a fake clock.
 
+mod busy_time;
 mod contexts;
 mod fakes;
 mod killing;
@@ -19,6 +20,7 @@ use tokio::sync::oneshot;
 use self::fakes::{ExtraDaemon, Fake, Machine};
 use super::{Backends, GpuEvent, GpuStatus, cuda_start::CudaStart, poll::Monitor, start_gate::StartConditions};
 use crate::{
+    activity::Activity,
     fixtures::{allocation, gpu_info},
     mps::MpsControl,
     state_dir::SHARED_DAEMON,
@@ -27,6 +29,7 @@ use crate::{
 struct Harness {
     fake: Fake,
     monitor: Monitor,
+    activity: Activity,
 }
 
 impl Harness {
@@ -48,9 +51,11 @@ impl Harness {
             keeper: shared.clone(),
             health_check: shared.clone(),
             processes: shared,
+            activity: Activity::default(),
             clock: Arc::new(move || clock.machine().now),
         };
-        Self { monitor: Monitor::new(gpu_info(), hold_seconds, backends, Box::new(fake.clone())), fake }
+        let activity = backends.activity.clone();
+        Self { activity, monitor: Monitor::new(gpu_info(), hold_seconds, backends, Box::new(fake.clone())), fake }
     }
 
     /// As [`Harness::new`], once the GPU has passed its first health check.

@@ -77,7 +77,7 @@ fn without_room(status: &GpuShareStatus) -> GpuShareStatus {
 
 fn without_usage(mut status: GpuShareStatus) -> GpuShareStatus {
     // A process outside MPS is also in `problem`.
-    status.pods.iter_mut().for_each(|pod| (pod.used_mib, pod.peak_mib, pod.mps) = Default::default());
+    status.pods.iter_mut().for_each(|pod| (pod.used_mib, pod.peak_mib, pod.busy_percent, pod.mps) = Default::default());
     status
 }
 

@@ -19,12 +19,17 @@ pub const MAX_THREADS_IN_A_BLOCK: u64 = 1024;
 const MAX_STEPS: u64 = 200_000_000;
 
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Shape {
     pub grid: [u32; 3],
     pub block: [u32; 3],
 }
 
 impl Shape {
+    pub fn blocks(&self) -> u64 {
+        count(self.grid)
+    }
+
     pub fn is_valid(&self) -> bool {
         count(self.grid) > 0 && (1..=MAX_THREADS_IN_A_BLOCK).contains(&count(self.block))
     }
@@ -45,6 +50,7 @@ pub fn from_bytes(bytes: &[u8]) -> u64 {
 struct Thread {
     registers: Vec<u64>,
     geometry: [[u32; 3]; 4],
+    multiprocessor: u32,
     nanoseconds: u64,
 }
 
@@ -54,6 +60,7 @@ impl Thread {
             Operand::Register(register) => self.registers[register],
             Operand::Number(number) => number,
             Operand::Geometry(which, axis) => self.geometry[which][axis].into(),
+            Operand::Multiprocessor => self.multiprocessor.into(),
             Operand::Clock => {
                 // Growing steps end any wait within a few hundred turns; a first reading takes no time.
                 let now = self.nanoseconds;
@@ -65,15 +72,25 @@ impl Thread {
 }
 
 impl Kernel {
-    /// Gives the time that the slowest thread took.
-    pub fn run(&self, shape: Shape, arguments: &[u64], memory: &mut Memory) -> CudaResult<Duration> {
+    /// Gives the time that the slowest thread took. The blocks go to the multiprocessors in turn.
+    pub fn run(
+        &self,
+        shape: Shape,
+        arguments: &[u64],
+        multiprocessors: &[u32],
+        memory: &mut Memory,
+    ) -> CudaResult<Duration> {
         let (mut longest, mut steps) = (0, 0);
-        for block in points(shape.grid) {
+        for (block, &multiprocessor) in points(shape.grid).zip(multiprocessors.iter().cycle()) {
             for place in points(shape.block) {
                 let mut registers = arguments.to_vec();
                 registers.resize(self.registers, 0);
-                let mut thread =
-                    Thread { registers, geometry: [place, shape.block, block, shape.grid], nanoseconds: 0 };
+                let mut thread = Thread {
+                    registers,
+                    geometry: [place, shape.block, block, shape.grid],
+                    multiprocessor,
+                    nanoseconds: 0,
+                };
                 self.run_thread(&mut thread, memory, &mut steps)?;
                 longest = longest.max(thread.nanoseconds);
             }

@@ -111,6 +111,7 @@ impl<'a> Names<'a> {
             return Some(Operand::Geometry(which, ["x", "y", "z"].iter().position(|&known| known == axis)?));
         }
         Some(match text {
+            "%smid" => Operand::Multiprocessor,
             "%globaltimer" | "%clock64" => Operand::Clock,
             _ if text.starts_with(|c: char| c.is_ascii_digit() || c == '-') => Operand::Number(number(text)?),
             _ => Operand::Register(self.register(text)),

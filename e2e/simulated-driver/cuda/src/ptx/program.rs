@@ -33,6 +33,7 @@ pub enum Operand {
     Number(u64),
     /// One of [`GEOMETRY`], and an axis.
     Geometry(usize, usize),
+    Multiprocessor,
     Clock,
 }
 

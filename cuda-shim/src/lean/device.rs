@@ -7,11 +7,11 @@ use std::{
     sync::OnceLock,
 };
 
-use crate::{
-    fork,
+use super::{
     library::{Status, real_functions},
     target,
 };
+use crate::fork;
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
 

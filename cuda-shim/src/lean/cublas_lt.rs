@@ -8,7 +8,7 @@ use std::{
     ptr,
 };
 
-use crate::{
+use super::{
     device,
     library::{NOT_INITIALIZED, SUCCESS, Status, is_checked_version, is_refusal, real_functions, replacements},
     target::{LEAN_SMS, Product},

@@ -6,7 +6,8 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-use crate::{elf, target};
+use super::target;
+use crate::elf;
 
 /// `cublasStatus_t`.
 pub type Status = c_int;
@@ -59,7 +60,7 @@ macro_rules! real_functions {
         }
 
         pub fn find_real() {
-            $crate::library::find($soname, &[$((stringify!($name), &address::$name)),*]);
+            $crate::lean::library::find($soname, &[$((stringify!($name), &address::$name)),*]);
         }
 
         fn real() -> Option<Real> {
@@ -76,10 +77,10 @@ macro_rules! real_functions {
 /// Declares `replacements`, which pairs these real functions with those of the same names in the calling module.
 macro_rules! replacements {
     ($($name:ident),*) => {
-        pub fn replacements() -> impl Iterator<Item = $crate::redirect::Replacement> {
+        pub fn replacements() -> impl Iterator<Item = $crate::lean::redirect::Replacement> {
             real().into_iter().flat_map(|real| [$({
                 let [real, ours] = [real.$name, $name].map(|function| function as usize);
-                $crate::redirect::Replacement { name: stringify!($name), real, ours }
+                $crate::lean::redirect::Replacement { name: stringify!($name), real, ours }
             }),*])
         }
     };

@@ -5,25 +5,24 @@
 use std::{
     collections::BTreeMap,
     ffi::{c_int, c_void},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
-use crate::{
+use super::{
     device,
     library::{NOT_INITIALIZED, SUCCESS, Status, is_checked_version, is_refusal, real_functions, replacements},
     target::{FP16, FP32, LEAN_SMS, Product},
 };
+use crate::lock;
 
 type Pointer = *mut c_void;
 
 /// Threads may share a handle, and one's product must not run with the target of another's. Locks are never freed:
 /// the next handle at the same address reuses one.
-fn lock(handle: Pointer) -> MutexGuard<'static, ()> {
+fn lock_handle(handle: Pointer) -> MutexGuard<'static, ()> {
     static LOCKS: Mutex<BTreeMap<usize, &Mutex<()>>> = Mutex::new(BTreeMap::new());
-    let mut locks = LOCKS.lock().unwrap_or_else(PoisonError::into_inner);
-    let lock = *locks.entry(handle.addr()).or_insert_with(|| Box::leak(Box::default()));
-    drop(locks);
-    lock.lock().unwrap_or_else(PoisonError::into_inner)
+    let of_handle = *lock(&LOCKS).entry(handle.addr()).or_insert_with(|| Box::leak(Box::default()));
+    lock(of_handle)
 }
 
 /// # Safety
@@ -32,7 +31,7 @@ unsafe fn with_target(real: &Real, handle: Pointer, product: Product, call: impl
     if !(is_checked_version(real.cublasGetProperty) && device::takes_targets()) {
         return call();
     }
-    let _lock = lock(handle);
+    let _lock = lock_handle(handle);
     let mut own_target = 0;
     // SAFETY: as the caller promises.
     unsafe {

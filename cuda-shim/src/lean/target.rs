@@ -3,8 +3,8 @@
 /// The target of a small product. Under a compute cap of 18 to 28 SMs cuBLAS gives wrong results, so avoid those.
 pub const LEAN_SMS: i32 = 16;
 
-/// The GPUs and versions of cuBLAS on which `cargo xtask gpu test_lean_kernels test_compute_caps` has checked answers.
-const CHECKED_GPUS: [&str; 1] = ["NVIDIA H200"];
+/// The GPUs and versions of cuBLAS on which `cargo xtask gpu test_frameworks test_compute_caps` has checked answers.
+const CHECKED_GPUS: [&str; 2] = ["NVIDIA H100 80GB HBM3", "NVIDIA H200"];
 const CHECKED_VERSIONS: [[i32; 3]; 1] = [[13, 1, 0]];
 
 /// Up to these sizes, a product takes about as long to launch as to run on [`LEAN_SMS`].

@@ -14,8 +14,8 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use super::{cublas, cublas_lt, device};
 use crate::{
-    cublas, cublas_lt, device,
     elf::{self, File},
     fork,
 };

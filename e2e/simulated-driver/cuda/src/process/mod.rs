@@ -1,5 +1,9 @@
 //! The state of CUDA in one process: its devices, contexts and modules, and its connections to the kernel and to MPS.
 
+mod graphs;
+mod green;
+mod streams;
+
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,9 +19,12 @@ use simulated_driver::devices;
 use simulated_driver::mps::{self, DaemonCall, ServerInfo, limits};
 use simulated_driver::protocol::{CudaError, CudaResult, DriverRequest, GpuSnapshot, Id, Limits};
 
+pub use self::graphs::Node;
+pub use self::green::SmResource;
+pub use self::streams::{Launch, exchange_capture_mode};
 use crate::handle::Handle;
 use crate::memory::Memory;
-use crate::ptx::{self, Kernel, Shape};
+use crate::ptx::{self, Kernel};
 use crate::startup;
 
 /// A real context opens its descriptors some way into its start, and can have no work in flight until the end of it.
@@ -54,6 +61,9 @@ pub struct Process {
     /// Each function with its module. A function's handle is its position plus one.
     functions: Vec<(Handle, Kernel)>,
     modules: Handle,
+    streams: streams::Streams,
+    graphs: graphs::Graphs,
+    green: green::GreenContexts,
     _nodes: Vec<File>,
 }
 
@@ -85,8 +95,12 @@ pub fn pop() -> Option<Handle> {
 }
 
 pub fn synchronize() -> CudaResult<()> {
+    wait(Process::pending)
+}
+
+pub fn wait(pending: impl Fn(&mut Process) -> CudaResult<Duration>) -> CudaResult<()> {
     loop {
-        match with(Process::pending)? {
+        match with(&pending)? {
             Duration::ZERO => return Ok(()),
             pending => sleep(pending.min(SYNC_POLL_INTERVAL)),
         }
@@ -135,6 +149,9 @@ impl Process {
             memory: Memory::default(),
             functions: Vec::new(),
             modules: 0,
+            streams: Default::default(),
+            graphs: Default::default(),
+            green: Default::default(),
             _nodes: nodes,
         })
     }
@@ -186,6 +203,7 @@ impl Process {
     pub fn destroy_context(&mut self, context: Handle) -> CudaResult<()> {
         let _open_until_destroyed = self.contexts.remove(&context).ok_or(CudaError::InvalidContext)?;
         self.memory.free_all(context);
+        self.streams.destroy_all_of(context);
         if current() == context {
             pop();
         }
@@ -212,8 +230,12 @@ impl Process {
         if users > 1 { Ok(()) } else { self.destroy_context(context) }
     }
 
+    fn require_context(&self, context: Handle) -> CudaResult<()> {
+        self.contexts.get(&self.parent(context)).map(drop).ok_or(CudaError::InvalidContext)
+    }
+
     pub fn push(&self, context: Handle) -> CudaResult<()> {
-        self.contexts.get(&context).ok_or(CudaError::InvalidContext)?;
+        self.require_context(context)?;
         CONTEXT_STACK.try_with(|stack| stack.borrow_mut().push(context)).map_err(|_| CudaError::InvalidContext)
     }
 
@@ -227,7 +249,11 @@ impl Process {
     }
 
     pub fn pending(&mut self) -> CudaResult<Duration> {
-        self.kernel.request(DriverRequest::Pending { context: current() })
+        self.pending_in(current())
+    }
+
+    fn pending_in(&mut self, context: Handle) -> CudaResult<Duration> {
+        self.kernel.request(DriverRequest::Pending { context: self.parent(context) })
     }
 
     /// Free and total bytes.
@@ -272,27 +298,8 @@ impl Process {
         Ok(position.ok_or(CudaError::NotFound)? as Handle + 1)
     }
 
-    /// `argument` reads the caller's argument at a position, given its size.
-    pub fn launch(
-        &mut self,
-        function: Handle,
-        shape: Shape,
-        argument: impl Fn(usize, usize) -> CudaResult<u64>,
-    ) -> CudaResult<()> {
-        let (_, kernel) = self.functions.get(function.wrapping_sub(1) as usize).ok_or(CudaError::InvalidHandle)?;
-        if !shape.is_valid() {
-            return Err(CudaError::InvalidValue);
-        }
-        let arguments = kernel.parameter_sizes.iter().enumerate().map(|(position, &bytes)| argument(position, bytes));
-        let (lasts, fault) = match kernel.run(shape, &arguments.collect::<CudaResult<Vec<_>>>()?, &mut self.memory) {
-            Ok(lasts) => (lasts, None),
-            Err(error) => (Duration::ZERO, Some(error)),
-        };
-        match self.kernel.request(DriverRequest::Launch { context: current(), lasts, fault }) {
-            // A launch does not talk to the MPS server, so its loss shows only at the next wait.
-            Err(CudaError::MpsRpcFailure) => Ok(()),
-            answer => answer,
-        }
+    fn kernel_of(&self, function: Handle) -> CudaResult<&Kernel> {
+        Ok(&self.functions.get(function.wrapping_sub(1) as usize).ok_or(CudaError::InvalidHandle)?.1)
     }
 }
 

@@ -1,0 +1,230 @@
+//! The driver's functions that we replace, each with what it tells `streams`, `activity` or `burst`.
+//!
+//! Where several functions share a hook, it passes on as many arguments as the longest of them has. All of those are
+//! in registers, so the shorter ones ignore the rest.
+
+use std::{
+    ffi::{c_int, c_uint, c_void},
+    slice,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use crate::{
+    activity,
+    burst::{self, Work, graphs},
+    driver::{
+        self, COOPERATIVE, Handle, LEGACY_STREAM, LaunchConfig, PER_THREAD_STREAM, SUCCESS, Status,
+        dispatch::{Hook, Hooks, hooks},
+    },
+    streams,
+};
+
+type Word = usize;
+
+/// What the handle 0 stands for depends on the function.
+fn named(function: &str, stream: Handle) -> Handle {
+    match stream {
+        0 if function.ends_with("_ptsz") => PER_THREAD_STREAM,
+        0 => LEGACY_STREAM,
+        stream => stream,
+    }
+}
+
+/// # Safety
+/// `stream` is the program's, for the launch that `work` makes.
+unsafe fn launch(stream: Handle, work: Work) -> Status {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let status = burst::launch(stream, work);
+        if status == SUCCESS {
+            streams::on_launch(stream);
+            activity::on_launch();
+        }
+        status
+    }
+}
+
+/// # Safety
+/// `config` is as `cuLaunchKernelEx` takes it.
+unsafe fn is_cooperative(config: &LaunchConfig) -> bool {
+    // SAFETY: as the caller promises.
+    let attributes = || unsafe { slice::from_raw_parts(config.attributes, config.attribute_count as usize) };
+    !config.attributes.is_null() && attributes().iter().any(|each| each.id == COOPERATIVE && each.value.0 != 0)
+}
+
+#[allow(clippy::too_many_arguments, reason = "the arguments are the driver's")]
+fn launches() -> Vec<Hook> {
+    let mut all = Vec::new();
+    all.extend(hooks!(["cuLaunchKernel", "cuLaunchKernel_ptsz"] {
+        |real, f: Handle, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
+         stream: Handle, arguments: Word, extra: Word| {
+            let run = |stream| real(f, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra);
+            launch(named(NAME, stream), Work::Kernel { as_it_is: &|| run(stream), on_stream: &run })
+        }
+    }));
+    all.extend(hooks!(["cuLaunchKernelEx", "cuLaunchKernelEx_ptsz"] {
+        |real, config: *const LaunchConfig, f: Handle, arguments: Word, extra: Word| {
+            let as_it_is = &|| real(config, f, arguments, extra);
+            let Some(config) = config.as_ref() else { return as_it_is() };
+            let on_stream = &|stream| {
+                let mut moved = *config;
+                moved.stream = stream;
+                real(&moved, f, arguments, extra)
+            };
+            let work = if is_cooperative(config) { Work::Fixed(as_it_is) } else { Work::Kernel { as_it_is, on_stream } };
+            launch(named(NAME, config.stream), work)
+        }
+    }));
+    all.extend(hooks!(["cuLaunchCooperativeKernel", "cuLaunchCooperativeKernel_ptsz"] {
+        |real, f: Handle, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
+         stream: Handle, arguments: Word| {
+            launch(named(NAME, stream), Work::Fixed(&|| real(f, gx, gy, gz, bx, by, bz, shared, stream, arguments)))
+        }
+    }));
+    all.extend(hooks!(["cuLaunch", "cuLaunchGrid", "cuLaunchGridAsync"] {
+        |real, f: Handle, width: Word, height: Word, stream: Handle| {
+            let own = if NAME == "cuLaunchGridAsync" { stream } else { 0 };
+            launch(named(NAME, own), Work::Fixed(&|| real(f, width, height, stream)))
+        }
+    }));
+    all.extend(hooks!(["cuGraphLaunch", "cuGraphLaunch_ptsz"] {
+        |real, executable: Handle, stream: Handle| {
+            launch(named(NAME, stream), Work::Graph { executable, run: &|executable| real(executable, stream) })
+        }
+    }));
+    all
+}
+
+fn captures() -> Vec<Hook> {
+    let begin = hooks!([
+        "cuStreamBeginCapture", "cuStreamBeginCapture_ptsz", "cuStreamBeginCapture_v2", "cuStreamBeginCapture_v2_ptsz",
+        "cuStreamBeginCaptureToGraph", "cuStreamBeginCaptureToGraph_ptsz",
+        "cuStreamBeginCaptureToCig", "cuStreamBeginCaptureToCig_ptsz"
+    ] {
+        |real, stream: Handle, b: Word, c: Word, d: Word, e: Word, f: Word| {
+            streams::begin_capture(named(NAME, stream), || real(stream, b, c, d, e, f))
+        }
+    });
+    let end = hooks!([
+        "cuStreamEndCapture", "cuStreamEndCapture_ptsz", "cuStreamEndCaptureToCig", "cuStreamEndCaptureToCig_ptsz"
+    ] {
+        |real, stream: Handle, graph: Word| streams::end_capture(named(NAME, stream), || real(stream, graph))
+    });
+    begin.into_iter().chain(end).collect()
+}
+
+/// The program's own references to its primary context. A burst's partition holds one more.
+static PRIMARY_REFERENCES: AtomicUsize = AtomicUsize::new(0);
+
+/// Gives up all that we have in any context, and has `destroy` destroy one.
+fn end_context(destroy: impl FnOnce() -> Status) -> Status {
+    streams::forget_all(|| {
+        burst::release_partition();
+        destroy()
+    })
+}
+
+fn lifetimes() -> Vec<Hook> {
+    let mut all = Vec::new();
+    all.extend(hooks!(["cuStreamDestroy", "cuStreamDestroy_v2"] {
+        |real, stream: Handle| streams::destroy(stream, || real(stream))
+    }));
+    all.extend(hooks!(["cuCtxDestroy", "cuCtxDestroy_v2", "cuCtxDetach", "cuGreenCtxDestroy"] {
+        |real, context: Handle| end_context(|| real(context))
+    }));
+    all.extend(hooks!(["cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"] {
+        |real, device: c_int| end_context(|| real(device))
+    }));
+    all.extend(hooks!(["cuDevicePrimaryCtxRetain"] {
+        |real, context: Word, device: c_int| {
+            let status = real(context, device);
+            PRIMARY_REFERENCES.fetch_add((status == SUCCESS).into(), SeqCst);
+            status
+        }
+    }));
+    all.extend(hooks!(["cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxRelease_v2"] {
+        |real, device: c_int| {
+            let before = PRIMARY_REFERENCES.update(SeqCst, SeqCst, |count| count.saturating_sub(1));
+            if before > 1 { real(device) } else { end_context(|| real(device)) }
+        }
+    }));
+    all
+}
+
+pub fn for_activity() -> Hooks {
+    Hooks {
+        hooks: [launches(), captures(), lifetimes()].into_iter().flatten().collect(),
+        prefixes: &[
+            "cuLaunch",
+            "cuGraphLaunch",
+            "cuStreamBegin",
+            "cuStreamEnd",
+            "cuStreamDestroy",
+            "cuCtxDestroy",
+            "cuGreenCtxDestroy",
+            "cuDevicePrimaryCtxRe",
+        ],
+        // A share has one GPU.
+        harmless: &["cuLaunchHostFunc", "cuLaunchCooperativeKernelMultiDevice"],
+    }
+}
+
+/// Each line names a function that changes a node of an executable graph, and its twin for a graph.
+macro_rules! node_setters {
+    ($($name:literal => $for_graph:ident,)*) => {
+        [$(hooks!(@one $name {
+            |real, executable: Handle, node: Handle, parameters: *const c_void, context: Handle| {
+                let set = |node| driver::$for_graph(node, parameters);
+                after(real(executable, node, parameters, context), || graphs::on_node_changed(executable, node, set))
+            }
+        })),*]
+    };
+}
+
+fn after(status: Status, on_success: impl FnOnce()) -> Status {
+    if status == SUCCESS {
+        on_success();
+    }
+    status
+}
+
+pub fn for_graphs() -> Hooks {
+    let mut hooks = Vec::from(node_setters! {
+        "cuGraphExecKernelNodeSetParams" => cuGraphKernelNodeSetParams,
+        "cuGraphExecKernelNodeSetParams_v2" => cuGraphKernelNodeSetParams_v2,
+        "cuGraphExecMemcpyNodeSetParams" => cuGraphMemcpyNodeSetParams,
+        "cuGraphExecMemsetNodeSetParams" => cuGraphMemsetNodeSetParams,
+        "cuGraphExecHostNodeSetParams" => cuGraphHostNodeSetParams,
+        "cuGraphExecEventRecordNodeSetEvent" => cuGraphEventRecordNodeSetEvent,
+        "cuGraphExecEventWaitNodeSetEvent" => cuGraphEventWaitNodeSetEvent,
+        "cuGraphExecNodeSetParams" => cuGraphNodeSetParams,
+    });
+    hooks.extend(hooks!([
+        "cuGraphInstantiate", "cuGraphInstantiate_v2", "cuGraphInstantiateWithFlags", "cuGraphInstantiateWithParams",
+        "cuGraphInstantiateWithParams_ptsz"
+    ] {
+        |real, executable: *mut Handle, graph: Handle, c: Word, d: Word, e: Word| {
+            after(real(executable, graph, c, d, e), || graphs::on_instantiated(*executable, graph))
+        }
+    }));
+    hooks.extend(hooks!(["cuGraphExecUpdate", "cuGraphExecUpdate_v2"] {
+        |real, executable: Handle, graph: Handle, c: Word, d: Word| {
+            after(real(executable, graph, c, d), || graphs::on_updated(executable, graph))
+        }
+    }));
+    hooks.extend(hooks!([
+        "cuGraphNodeSetEnabled", "cuGraphExecChildGraphNodeSetParams", "cuGraphExecBatchMemOpNodeSetParams",
+        "cuGraphExecExternalSemaphoresSignalNodeSetParams", "cuGraphExecExternalSemaphoresWaitNodeSetParams"
+    ] {
+        |real, executable: Handle, node: Handle, value: Word| {
+            after(real(executable, node, value), || graphs::on_changed_beyond_copying(executable))
+        }
+    }));
+    hooks.extend(hooks!(["cuGraphExecDestroy"] {
+        |real, executable: Handle| {
+            graphs::forget(executable);
+            real(executable)
+        }
+    }));
+    Hooks { hooks, prefixes: &["cuGraphExec", "cuGraphInstantiate", "cuGraphNodeSetEn"], harmless: &["cuGraphExecGet"] }
+}
