@@ -5,6 +5,7 @@ import os
 import sys
 
 import gpu as cuda
+from multiprocessors import Marker, made
 
 PR_SET_DUMPABLE = 4
 
@@ -12,6 +13,23 @@ PR_SET_DUMPABLE = 4
 def start():
     scope["gpu"] = cuda.Gpu()
     return scope["gpu"].identify()
+
+
+def start_marker():
+    scope["marker"] = Marker()
+
+
+def clone_of_capture(work):
+    made("cuGraphClone", scope["marker"].capture(work))
+
+
+def sms_in_green_context(least):
+    marker, every, group = scope["marker"], (ctypes.c_uint64 * 18)(), (ctypes.c_uint64 * 18)()
+    cuda.call("cuDeviceGetDevResource", 0, every, 1)
+    cuda.call("cuDevSmResourceSplitByCount", group, ctypes.byref(ctypes.c_uint(1)), every, None, 0, least)
+    green = made("cuGreenCtxCreate", made("cuDevResourceGenerateDesc", group, 1), 0, 1)
+    marker.stream = made("cuGreenCtxStreamCreate", green, 1, 0)
+    return marker.count(marker.kernel)
 
 
 def become(uid):

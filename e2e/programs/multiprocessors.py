@@ -53,7 +53,7 @@ class _NodeParameters(ctypes.Structure):
     _fields_ = [("function", c_void_p), ("shape", c_uint32 * 7), ("arguments", c_void_p), ("rest", c_void_p * 3)]
 
 
-def _made(function: str, *arguments: object) -> c_void_p:
+def made(function: str, *arguments: object) -> c_void_p:
     """The handle that a function writes to its first argument."""
     call(function, byref(handle := c_void_p()), *arguments)
     return handle
@@ -68,10 +68,10 @@ class Marker(Gpu):
 
     def prepare(self) -> None:
         """Makes all that it needs in the current context."""
-        self._function = _made("cuModuleGetFunction", _made("cuModuleLoadData", _PTX), b"mark")
+        self._function = made("cuModuleGetFunction", made("cuModuleLoadData", _PTX), b"mark")
         self._out, self._value = c_uint64(self.allocate(1)), c_uint32(0)
         self._arguments = (c_void_p * 2)(ctypes.addressof(self._out), ctypes.addressof(self._value))
-        self.stream = _made("cuStreamCreate", _NON_BLOCKING)
+        self.stream = made("cuStreamCreate", _NON_BLOCKING)
         call("cuMemsetD32_v2", self._out, 0, c_size_t(MAX_SMS))
         self.synchronize()
 
@@ -120,13 +120,13 @@ class Marker(Gpu):
     def graph(self, work: Callable[[], object] | None = None) -> c_void_p:
         """Destroys the graph before the launch, as PyTorch does."""
         graph = self.capture(work or self.kernel)
-        executable = _made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        executable = made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
         call("cuGraphDestroy", graph)
         return self._launch_last(executable)
 
     def graph_with_allocation(self) -> c_void_p:
         def work() -> None:
-            call("cuMemFreeAsync", _made("cuMemAllocAsync", c_size_t(256), self.stream), self.stream)
+            call("cuMemFreeAsync", made("cuMemAllocAsync", c_size_t(256), self.stream), self.stream)
             self.kernel()
 
         return self.graph(work)
@@ -145,7 +145,7 @@ class Marker(Gpu):
 
     def _launch_with_old_value(self) -> tuple[c_void_p, c_void_p]:
         graph = self.capture(self.kernel)
-        executable = _made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        executable = made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
         call("cuGraphLaunch", executable, self.stream)
         self._value.value += 1
         return graph, executable

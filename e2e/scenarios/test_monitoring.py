@@ -48,13 +48,19 @@ def prometheus(stack, rules, tmp_path_factory):
 
 @pytest.fixture
 def tenants(ns, prometheus):
-    ns.share("small", memory="2Gi")
+    ns.share("small", memory="2Gi", computeBurst=True)
     ns.share("large", memory="5Gi")
     idle = ns.pod("idle", "gpu = Gpu(); gpu.allocate(1024); report(); idle()", share="small")
     work = "gpu = Gpu(); gpu.allocate(3072); report()\nwhile True: gpu.launch_long(0.5); gpu.synchronize()"
     busy = ns.pod("busy", work, share="large")
     idle.report(), busy.report()
     return idle, busy
+
+
+def blocks(language, word):
+    """The examples of the manual's page on monitoring that have this word."""
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.S)
+    return [block for block in found if word in block]
 
 
 def by_pod(expression):
@@ -78,6 +84,25 @@ def test_each_pod_has_its_own_series_and_they_are_removed_with_it(tenants, ns, n
 
     idle.delete()
     wait_for(lambda: query('{pod="idle"}') == [] and query('{pod="busy"}'), "only the deleted pod's series to go")
+
+
+def test_the_recipes_for_autoscaling_and_charging_tell_a_busy_pod_from_an_idle_one(tenants, ns):
+    [values] = manifests("apiVersion: v1\nkind: Values\n" + blocks("yaml", "metricsQuery")[0])
+    [rule] = values["rules"]["custom"]
+    expression = rule["metricsQuery"]
+    filled = {"Series": rule["seriesQuery"], "LabelMatchers": f'namespace="{ns.name}"', "GroupBy": "pod"}
+    for name, value in filled.items():
+        expression = expression.replace(f"<<.{name}>>", value)
+    wait_for(lambda: (busy := by_pod(expression))["busy"] > 0.02 and busy["idle"] == 0, "only one pod to be busy")
+
+    [autoscaler] = manifests(blocks("yaml", "HorizontalPodAutoscaler")[0])
+    assert ns.create(autoscaler, dry_run=True)["spec"]["metrics"][0]["pods"]["metric"]["name"] == rule["name"]["as"]
+
+    [charging] = blocks("promql", "GPU-hours")
+    for text in charging.split("\n\n"):
+        # These series are seconds old, so the steps shrink with them.
+        recipe = text.replace("[30d:5m]", "[1m:2s]")
+        wait_for(lambda r=recipe: any(s["namespace"] == ns.name and value > 0 for s, value in query(r)), recipe)
 
 
 def test_every_query_of_the_dashboard_and_the_alerts_finds_data(stack, tenants, ns):

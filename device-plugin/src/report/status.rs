@@ -270,7 +270,7 @@ mod tests {
 
     fn with_use(used_mib: u64, outside_mps: u32) -> State {
         let mut state = serving(2, vec![allocation("a", Some(4))]);
-        let usage = ContainerUsage { used_mib, peak_mib: used_mib, processes: 2, outside_mps, kills: 0 };
+        let usage = ContainerUsage { used_mib, peak_mib: used_mib, processes: 2, outside_mps, ..Default::default() };
         state.gpus.get_mut(&0).unwrap().usage.insert(allocation("a", None).id(), usage);
         state
     }

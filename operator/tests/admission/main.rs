@@ -138,6 +138,22 @@ fn a_compute_limit_that_depends_on_the_gpu_starts_safe_and_can_be_replaced_at_bi
 }
 
 #[test]
+fn a_share_that_bursts_keeps_its_own_limit_beside_a_cap_that_is_safe() {
+    let burst = |limit: u32, own_env: Value| {
+        let share = json!({"memory": "2Gi", "computeLimitPercent": limit, "computeBurst": true});
+        let (pod, _) = admitted_to(&share, json!({"name": "main", "env": own_env}));
+        let env = pod["spec"]["containers"][0]["env"].as_array().unwrap().clone();
+        let value = |name| env.iter().find(|each| each["name"] == name).map_or(Value::Null, |v| v["value"].clone());
+        let cap = &pod["metadata"]["annotations"]["gpushare.dev/compute-limit-percent"];
+        json!([value("GPUSHARE_COMPUTE_BURST"), value("GPUSHARE_BURST_LIMIT_PERCENT"), cap])
+    };
+    assert_eq!(burst(76, json!([])), json!(["on", "76", "51"]));
+    assert_eq!(burst(25, json!([])), json!(["on", null, null]));
+    let own_cap = json!([{"name": "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "value": "12"}]);
+    assert_eq!(burst(76, own_cap), json!(["on", null, null]));
+}
+
+#[test]
 fn a_refusal_quotes_the_pods_text_so_that_it_cannot_drive_a_terminal() {
     let pod = from(json!({"metadata": {"labels": {"gpushare.dev/share": "a\u{1b}[2J\nb"}}}));
     let message = admit(&pod, &NamespaceObjects::default(), &settings()).unwrap_err().to_string();

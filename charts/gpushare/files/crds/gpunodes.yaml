@@ -314,6 +314,17 @@ spec:
                               for others.
                             nullable: true
                             type: string
+                          busyPercent:
+                            description: |-
+                              The part of the last ten seconds in which the container had work on the GPU, rounded. It is as old as usedMib,
+                              and absent if it is not measured.
+                            format: uint32
+                            minimum: 0.0
+                            nullable: true
+                            type: integer
+                          computeBurst:
+                            description: True when that cap holds only while a neighbour is busy.
+                            type: boolean
                           computeLimitMessage:
                             description: Why the cap is not the one that was asked for, or is not known to be safe.
                             nullable: true
@@ -408,6 +419,14 @@ spec:
                         - usedMib
                         type: object
                       type: array
+                    utilizationPercent:
+                      description: >-
+                        The part of the last second or so in which any kernel ran on the card, rounded.
+                        It is as old as usedMib.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     uuid:
                       description: The GPU's UUID.
                       type: string

@@ -52,6 +52,13 @@ spec:
               What each pod of the share gets. A change applies to pods created after it,
               never to running ones.
             properties:
+              computeBurst:
+                description: |-
+                  True: the pod may use all of the GPU's streaming multiprocessors while its neighbours are idle, and keeps to its
+                  compute limit while one is busy. Any limit is then safe, and is rounded down to the card's steps. A kernel whose
+                  blocks wait for each other can hang, unless it is launched as cooperative. Left out: false.
+                nullable: true
+                type: boolean
               computeLimitPercent:
                 description: |-
                   The most of the GPU's streaming multiprocessors that one process may use, from 1 to 100. It is a cap, not a
@@ -314,6 +321,17 @@ spec:
                   gpushare top` lists them all.
                 items:
                   properties:
+                    busyPercent:
+                      description: |-
+                        The part of the last ten seconds in which the container had work on the GPU, rounded. It is as old as usedMib,
+                        and absent if it is not measured.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    computeBurst:
+                      description: True when that cap holds only while a neighbour is busy.
+                      type: boolean
                     computeLimitMessage:
                       description: Why the cap is not the one that was asked for, or is not known to be safe.
                       nullable: true

@@ -18,8 +18,8 @@ async fn a_container_over_its_share_loses_its_largest_process_and_gets_an_event(
 
     assert_eq!(harness.machine().living(), [1, 3, 4]);
     let container = allocation("a", None).id;
-    let usage = ContainerUsage { used_mib: 2000, peak_mib: 5000, processes: 2, outside_mps: 0, kills: 1 };
-    assert_eq!(harness.status().usage[&container], usage);
+    let ContainerUsage { used_mib, peak_mib, processes, outside_mps, kills, .. } = harness.status().usage[&container];
+    assert_eq!((used_mib, peak_mib, processes, outside_mps, kills), (2000, 5000, 2, 0, 1));
     let event = GpuEvent::ProcessesKilled { container, used_mib: 5000, limit_mib: 4096, killed: 1, processes: 3 };
     assert_eq!(harness.take_events(), [event]);
 }
