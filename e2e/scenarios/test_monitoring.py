@@ -49,7 +49,7 @@ def prometheus(stack, rules, tmp_path_factory):
 @pytest.fixture
 def tenants(ns, prometheus):
     ns.share("small", memory="2Gi", computeBurst=True)
-    ns.share("large", memory="5Gi")
+    ns.share("large", memory="5Gi", computeBurst=True)
     idle = ns.pod("idle", "gpu = Gpu(); gpu.allocate(1024); report(); idle()", share="small")
     work = "gpu = Gpu(); gpu.allocate(3072); report()\nwhile True: gpu.launch_long(0.5); gpu.synchronize()"
     busy = ns.pod("busy", work, share="large")

@@ -169,7 +169,7 @@ simulated_driver::export! {
     ) {
         let (groups, left) = (*non_null(all)?).split(least, *non_null(count)?);
         groups.iter().enumerate().try_for_each(|(at, group)| put(out.wrapping_add(at), *group))?;
-        put(count, groups.len() as c_uint).and(put(rest, left))
+        put(count, groups.len() as c_uint).and(if rest.is_null() { Ok(()) } else { put(rest, left) })
     }
     fn cuDevResourceGenerateDesc(out: *mut Handle, resources: *const SmResource, count: c_uint) {
         put(out, with(|p| Ok(p.describe_resources(slice::from_raw_parts(non_null(resources)?, count as usize))))?)
