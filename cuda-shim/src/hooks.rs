@@ -5,7 +5,7 @@
 
 use std::{
     ffi::{c_int, c_uint, c_void},
-    slice,
+    ptr, slice,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
@@ -13,10 +13,10 @@ use crate::{
     activity,
     burst::{self, Work, graphs},
     driver::{
-        self, COOPERATIVE, Handle, LEGACY_STREAM, LaunchConfig, PER_THREAD_STREAM, SUCCESS, Status,
+        self, COOPERATIVE, ChildGraphParams, Handle, LEGACY_STREAM, LaunchConfig, PER_THREAD_STREAM, SUCCESS, Status,
         dispatch::{Hook, Hooks, hooks},
     },
-    streams,
+    streams::{self, queries},
 };
 
 type Word = usize;
@@ -102,13 +102,13 @@ fn captures() -> Vec<Hook> {
         "cuStreamBeginCaptureToCig", "cuStreamBeginCaptureToCig_ptsz"
     ] {
         |real, stream: Handle, b: Word, c: Word, d: Word, e: Word, f: Word| {
-            streams::begin_capture(named(NAME, stream), || real(stream, b, c, d, e, f))
+            queries::begin_capture(named(NAME, stream), || real(stream, b, c, d, e, f))
         }
     });
     let end = hooks!([
         "cuStreamEndCapture", "cuStreamEndCapture_ptsz", "cuStreamEndCaptureToCig", "cuStreamEndCaptureToCig_ptsz"
     ] {
-        |real, stream: Handle, graph: Word| streams::end_capture(named(NAME, stream), || real(stream, graph))
+        |real, stream: Handle, graph: Word| queries::end_capture(named(NAME, stream), || real(stream, graph))
     });
     begin.into_iter().chain(end).collect()
 }
@@ -116,24 +116,26 @@ fn captures() -> Vec<Hook> {
 /// The program's own references to its primary context. A burst's partition holds one more.
 static PRIMARY_REFERENCES: AtomicUsize = AtomicUsize::new(0);
 
-/// Gives up all that we have in any context, and has `destroy` destroy one.
-fn end_context(destroy: impl FnOnce() -> Status) -> Status {
-    streams::forget_all(|| {
+fn end_primary_context(end: impl FnOnce() -> Status) -> Status {
+    queries::end_primary_context(|| {
         burst::release_partition();
-        destroy()
+        end()
     })
 }
 
 fn lifetimes() -> Vec<Hook> {
     let mut all = Vec::new();
     all.extend(hooks!(["cuStreamDestroy", "cuStreamDestroy_v2"] {
-        |real, stream: Handle| streams::destroy(stream, || real(stream))
+        |real, stream: Handle| queries::destroy_stream(stream, || real(stream))
     }));
     all.extend(hooks!(["cuCtxDestroy", "cuCtxDestroy_v2", "cuCtxDetach", "cuGreenCtxDestroy"] {
-        |real, context: Handle| end_context(|| real(context))
+        |real, context: Handle| match burst::has_partition_in(context) {
+            true => end_primary_context(|| real(context)),
+            false => queries::destroy_context(context, || real(context)),
+        }
     }));
     all.extend(hooks!(["cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"] {
-        |real, device: c_int| end_context(|| real(device))
+        |real, device: c_int| end_primary_context(|| real(device))
     }));
     all.extend(hooks!(["cuDevicePrimaryCtxRetain"] {
         |real, context: Word, device: c_int| {
@@ -145,7 +147,7 @@ fn lifetimes() -> Vec<Hook> {
     all.extend(hooks!(["cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxRelease_v2"] {
         |real, device: c_int| {
             let before = PRIMARY_REFERENCES.update(SeqCst, SeqCst, |count| count.saturating_sub(1));
-            if before > 1 { real(device) } else { end_context(|| real(device)) }
+            if before > 1 { real(device) } else { end_primary_context(|| real(device)) }
         }
     }));
     all
@@ -212,9 +214,20 @@ pub fn for_graphs() -> Hooks {
             after(real(executable, graph, c, d), || graphs::on_updated(executable, graph))
         }
     }));
+    hooks.extend(hooks!(["cuGraphExecChildGraphNodeSetParams"] {
+        |real, executable: Handle, node: Handle, child: Handle| {
+            let set = |node| driver::cuGraphNodeSetParams(node, ptr::from_ref(&ChildGraphParams::of(child)).cast());
+            after(real(executable, node, child), || graphs::on_node_changed(executable, node, set))
+        }
+    }));
+    hooks.extend(hooks!(["cuGraphNodeSetEnabled"] {
+        |real, executable: Handle, node: Handle, is_enabled: c_uint| {
+            after(real(executable, node, is_enabled), || if is_enabled == 0 { graphs::on_changed_beyond_copying(executable) })
+        }
+    }));
     hooks.extend(hooks!([
-        "cuGraphNodeSetEnabled", "cuGraphExecChildGraphNodeSetParams", "cuGraphExecBatchMemOpNodeSetParams",
-        "cuGraphExecExternalSemaphoresSignalNodeSetParams", "cuGraphExecExternalSemaphoresWaitNodeSetParams"
+        "cuGraphExecBatchMemOpNodeSetParams", "cuGraphExecExternalSemaphoresSignalNodeSetParams",
+        "cuGraphExecExternalSemaphoresWaitNodeSetParams"
     ] {
         |real, executable: Handle, node: Handle, value: Word| {
             after(real(executable, node, value), || graphs::on_changed_beyond_copying(executable))

@@ -21,6 +21,8 @@ use std::{
     env,
     ops::ControlFlow::{Break, Continue},
     sync::{Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
 };
 
 #[used]
@@ -64,6 +66,11 @@ fn is_on(switch: &str) -> bool {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives up after a second: a program may exit because a call hangs, or in a signal handler that has interrupted us.
+fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    (0..1000).find_map(|_| mutex.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok())
 }
 
 /// Nanoseconds on a clock that all of the machine's processes share.

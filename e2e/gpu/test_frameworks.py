@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cluster(exclusive=True)
 
 PROGRAMS = Path(__file__).parent / "programs"
 FILES = ["every_framework.py", "frameworks.py", "triton_kernel.py", "products.cu", "ordering.cu", "matrix_products.py"]
-WITH_CUBLAS = ["eager", "graph", "compiled", "jax", "cupy", "triton", "generation", "products.cu"]
+WITH_CUBLAS = ["eager", "graph", "profiled", "compiled", "jax", "cupy", "triton", "generation", "products.cu"]
 EVERY = [*WITH_CUBLAS, "ordering.cu"]
 TOLERANCE = 0.005
 

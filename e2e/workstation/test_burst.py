@@ -157,6 +157,15 @@ def test_captures_destroyed_streams_and_contexts_and_forks_work_as_without_the_l
     assert [run.finish() for run in runs] == [(0, "", "")] * 2
 
 
+def test_work_on_a_destroyed_stream_counts_and_a_capture_in_a_destroyed_context_does_not(user):
+    bursting, neighbour = Tenant(user, "--compute-burst"), Tenant(user)
+    neighbour("call('cuStreamBeginCapture_v2', marker.stream, 0), call('cuDevicePrimaryCtxRelease_v2', 0)")
+    neighbour("marker.__init__(), marker.launch_long(3, marker.stream), call('cuStreamDestroy_v2', marker.stream)")
+    bursting.wait_until(64)
+    wait_for(lambda: row(user, neighbour.run)["busyPercent"] >= 15, "the work to count")
+    bursting.wait_until(ALL_SMS)
+
+
 def test_top_shows_a_run_that_has_work_as_busy_and_one_that_has_none_as_idle(user):
     busy, idle = Tenant(user), Tenant(user)
     busy("marker.launch_long(4)")

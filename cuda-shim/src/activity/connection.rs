@@ -16,7 +16,7 @@ use rustix::{
     net::{self, AddressFamily, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType},
 };
 
-use crate::{lock, now};
+use crate::{lock, lock_at_exit, now};
 
 /// The socket's number, for a forked child, which may take no lock.
 static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
@@ -41,6 +41,10 @@ impl Connection {
 
     pub fn is_open(&self) -> bool {
         lock(&self.socket).is_some()
+    }
+
+    pub fn can_send_at_exit(&self) -> bool {
+        lock_at_exit(&self.socket).is_some()
     }
 
     /// Tries to connect, and sends `greeting` before anything else.

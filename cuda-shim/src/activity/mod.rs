@@ -19,7 +19,7 @@ use std::{
 };
 
 use self::{connection::Connection, samples::Samples};
-use crate::{SECOND, burst, lock, now, streams};
+use crate::{SECOND, burst, driver::dispatch, lock, now, streams::queries};
 
 /// So that a neighbour does not burst in the gaps between one request and the next.
 const IDLE_AFTER: u64 = SECOND;
@@ -43,8 +43,9 @@ pub fn start(socket: PathBuf) {
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let body = || dispatch::enter(|| run(connection), || ());
         // Without the thread there is no connection, and the node takes the process for one without this library.
-        let _ = thread::Builder::new().name("gpushare".into()).stack_size(STACK_BYTES).spawn(|| run(connection));
+        let _ = thread::Builder::new().name("gpushare".into()).stack_size(STACK_BYTES).spawn(body);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
     }
 }
@@ -60,8 +61,9 @@ pub fn on_launch() {
 }
 
 pub fn on_exit() {
-    if let Some(connection) = CONNECTION.get() {
-        report(connection, lock(&SAMPLES).take());
+    let windows = lock(&SAMPLES).take();
+    if let Some(connection) = CONNECTION.get().filter(|connection| connection.can_send_at_exit()) {
+        report(connection, windows);
     }
 }
 
@@ -82,7 +84,7 @@ fn run(connection: &Connection) {
         }
 
         let has_launched = STATE.swap(ACTIVE, SeqCst) == LAUNCHED;
-        let has_work = streams::have_work();
+        let has_work = queries::have_work();
         let finished = lock(&SAMPLES).record(now(), has_work == Some(true));
         report(connection, finished);
         if has_launched || has_work != Some(false) {

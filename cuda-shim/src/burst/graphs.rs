@@ -9,15 +9,16 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::partition::Partition;
+use super::{attempt::Attempt, partition::Partition};
 use crate::{
-    driver::{self, COOPERATIVE, DEVICE_UPDATABLE, Event, Handle, NOT_SUPPORTED, Result, SUCCESS, Status, output},
-    lock,
+    driver::{
+        self, CHILD_GRAPH_NODE, COOPERATIVE, DEVICE_UPDATABLE, Event, Handle, KERNEL_NODE, NOT_SUPPORTED, Result,
+        SUCCESS, Status, output,
+    },
+    lock, now,
     streams::{Stream, StreamId},
 };
 
-const KERNEL_NODE: u32 = 0;
-const CHILD_GRAPH_NODE: u32 = 4;
 const DEVICE_LAUNCH: u64 = 4;
 const USE_NODE_PRIORITY: u64 = 8;
 
@@ -28,8 +29,8 @@ struct Executable {
     source: Result<Graph>,
     /// It has a state that no later update gives its source.
     is_beyond_copying: bool,
-    /// None until it is needed, and again after a change.
-    confined: Option<Result<ConfinedCopy>>,
+    /// Made when it is needed, and again after a change.
+    confined: Attempt<ConfinedCopy>,
     last_launch: Option<(StreamId, Event)>,
 }
 
@@ -134,7 +135,7 @@ fn find(executable: Handle) -> Option<Arc<Mutex<Executable>>> {
 fn change(executable: Handle, change: impl FnOnce(&mut Executable)) {
     if let Some(known) = find(executable) {
         let mut known = lock(&known);
-        known.confined = None;
+        known.confined = Attempt::NONE;
         change(&mut known);
     }
 }
@@ -147,7 +148,7 @@ pub unsafe fn on_instantiated(executable: Handle, graph: Handle) {
         unsafe { (output(|flags| driver::cuGraphExecGetFlags(executable, flags)), Graph::clone_of(graph)) };
     let flags = flags.unwrap_or(DEVICE_LAUNCH);
     let is_beyond_copying = flags & DEVICE_LAUNCH != 0;
-    let known = Executable { flags, source, is_beyond_copying, confined: None, last_launch: None };
+    let known = Executable { flags, source, is_beyond_copying, confined: Attempt::NONE, last_launch: None };
     let replaced = lock(&EXECUTABLES).insert(executable, Arc::new(Mutex::new(known)));
     drop(replaced);
 }
@@ -187,7 +188,7 @@ pub fn drop_confined_copies() {
     let all: Vec<_> = lock(&EXECUTABLES).values().cloned().collect();
     for known in all {
         let mut known = lock(&known);
-        (known.confined, known.last_launch) = (None, None);
+        (known.confined, known.last_launch) = (Attempt::NONE, None);
     }
 }
 
@@ -210,16 +211,18 @@ pub unsafe fn launch(
         match last_launch.take() {
             Some((last, event)) if last != stream.id => event.hold_back(stream.handle).map(|()| event),
             Some((_, event)) => Ok(event),
-            None => Event::new(stream.context),
+            None => Event::new(stream.owners.context),
         }
     };
     let source = source.as_ref().ok().filter(|_| confine && !*is_beyond_copying && event.is_ok());
-    let copy = source
-        .and_then(|source| confined.get_or_insert_with(|| ConfinedCopy::new(source, *flags, partition)).as_ref().ok());
+    let in_use = source.map(|_| partition.lock());
+    let copy =
+        source.and_then(|source| confined.get_or_make(now(), || ConfinedCopy::new(source, *flags, partition)).ok());
     let result = match copy {
         Some(copy) if run(copy.executable) == SUCCESS => (SUCCESS, copy.is_whole),
         _ => (run(executable), false),
     };
+    drop(in_use);
     // SAFETY: as the caller promises.
     *last_launch =
         event.ok().filter(|event| unsafe { event.record(stream.handle) }.is_ok()).map(|event| (stream.id, event));

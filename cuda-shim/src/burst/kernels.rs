@@ -26,10 +26,12 @@ impl ConfinedStream {
     pub unsafe fn new(stream: &Stream, partition: Arc<Partition>) -> Result<Self> {
         // SAFETY: as the caller promises.
         unsafe {
-            let (before, after) = (Event::new(stream.context)?, Event::new(partition.context)?);
+            let in_use = partition.lock();
+            let (before, after) = (Event::new(stream.owners.context)?, Event::new(partition.context)?);
             let priority = output(|priority| driver::cuStreamGetPriority(stream.handle, priority))?;
             let create = |made: &mut _| driver::cuGreenCtxStreamCreate(made, partition.green, NON_BLOCKING, priority);
-            let handle = driver::in_context(stream.context, || output(create))?;
+            let handle = driver::in_context(stream.owners.context, || output(create))?;
+            drop(in_use);
             Ok(Self { handle, before, after, partition })
         }
     }
@@ -39,6 +41,7 @@ impl ConfinedStream {
     /// # Safety
     /// `stream` is the one that this was made for, and has not been destroyed.
     pub unsafe fn launch(&self, stream: &Stream, on_stream: &dyn Fn(Handle) -> Status) -> bool {
+        let _in_use = self.partition.lock();
         // SAFETY: as the caller promises.
         unsafe {
             let ordered = self.before.record(stream.handle).and_then(|()| self.before.hold_back(self.handle));
@@ -46,7 +49,7 @@ impl ConfinedStream {
             if is_launched && self.after.record(self.handle).and_then(|()| self.after.hold_back(stream.handle)).is_err()
             {
                 // The program's next work must not overtake the kernel.
-                let _ = driver::in_context(stream.context, || driver::cuStreamSynchronize(self.handle));
+                let _ = driver::in_context(stream.owners.context, || driver::cuStreamSynchronize(self.handle));
             }
             is_launched
         }
@@ -55,6 +58,7 @@ impl ConfinedStream {
 
 impl Drop for ConfinedStream {
     fn drop(&mut self) {
+        let _in_use = self.partition.lock();
         // SAFETY: the stream is ours. The driver lets its work finish.
         let _ = unsafe { driver::cuStreamDestroy_v2(self.handle) };
     }

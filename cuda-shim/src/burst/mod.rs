@@ -5,6 +5,7 @@
 //! `partition` with the limit's number of SMs: a kernel by `kernels`, and a graph by `graphs`. During a burst, `backlog`
 //! keeps the queue of unconfined work short. Work that cannot be confined runs as it is, and is counted.
 
+mod attempt;
 mod backlog;
 mod cap;
 pub mod graphs;
@@ -19,10 +20,10 @@ use std::{
     },
 };
 
-use self::{backlog::Backlog, kernels::ConfinedStream, partition::Partition};
+use self::{attempt::Attempt, backlog::Backlog, kernels::ConfinedStream, partition::Partition};
 use crate::{
     SECOND,
-    driver::{self, Handle, Result, SUCCESS, Status, output},
+    driver::{self, Handle, Result, SUCCESS, Status},
     elf::File,
     lock, now,
     streams::{self, Stream},
@@ -37,8 +38,8 @@ static LIMIT_PERCENT: OnceLock<u32> = OnceLock::new();
 static POSITION: OnceLock<u32> = OnceLock::new();
 static BURST_UNTIL: AtomicU64 = AtomicU64::new(0);
 static UNCONFINED_LAUNCHES: AtomicU64 = AtomicU64::new(0);
-/// None until the first launch in the primary context.
-static PARTITION: Mutex<Option<Result<Arc<Partition>>>> = Mutex::new(None);
+/// Made at the first launch in the primary context.
+static PARTITION: Mutex<Attempt<Arc<Partition>>> = Mutex::new(Attempt::NONE);
 
 /// A launch, as functions that make it.
 #[derive(Clone, Copy)]
@@ -67,8 +68,7 @@ impl Work<'_> {
 /// What we have for one of the program's streams.
 #[derive(Default)]
 pub struct StreamState {
-    /// None until its first launch.
-    confined: Option<Result<ConfinedStream>>,
+    confined: Attempt<ConfinedStream>,
     backlog: Backlog,
 }
 
@@ -114,7 +114,11 @@ pub fn take_unconfined_launches() -> Option<u64> {
 /// The streams must have been forgotten. The next launch makes a new partition.
 pub fn release_partition() {
     graphs::drop_confined_copies();
-    lock(&PARTITION).take();
+    *lock(&PARTITION) = Attempt::NONE;
+}
+
+pub fn has_partition_in(context: Handle) -> bool {
+    lock(&PARTITION).made().is_some_and(|partition| partition.primary == context)
 }
 
 /// # Safety
@@ -128,7 +132,7 @@ pub unsafe fn launch(handle: Handle, work: Work) -> Status {
             return work.run_as_it_is();
         };
         let StreamState { confined, backlog } = &mut *lock(&stream.burst);
-        let confined = confined.get_or_insert_with(|| ConfinedStream::new(&stream, partition_for(&stream, limit)?));
+        let confined = confined.get_or_make(now(), || ConfinedStream::new(&stream, partition_for(&stream, limit)?));
         let may_burst = is_bursting() && backlog.wait_for_room(&stream, is_bursting);
         let (status, was_confined) = match (work, confined) {
             (Work::Graph { executable, run }, Ok(confined)) => {
@@ -153,13 +157,11 @@ pub unsafe fn launch(handle: Handle, work: Work) -> Status {
 /// # Safety
 /// The stream has not been destroyed.
 unsafe fn partition_for(stream: &Stream, limit: u32) -> Result<Arc<Partition>> {
-    // SAFETY: as the caller promises.
-    let is_green = unsafe { output(|green| driver::cuStreamGetGreenCtx(stream.handle, green))? } != 0;
-    if is_green || partition::primary_context()? != stream.context {
+    if stream.owners.green != 0 || driver::primary_context()? != stream.owners.context {
         return Err(driver::NOT_SUPPORTED);
     }
     let position = || *POSITION.get_or_init(|| process::id() % 100);
     // SAFETY: the context is that of a stream that has not been destroyed.
-    let make = || unsafe { Partition::new(stream.context, limit, position()) }.map(Arc::new);
-    lock(&PARTITION).get_or_insert_with(make).clone()
+    let make = || unsafe { Partition::new(stream.owners.context, limit, position()) }.map(Arc::new);
+    lock(&PARTITION).get_or_make(now(), make).cloned()
 }

@@ -1,9 +1,12 @@
 //! Makes the green context that has the limit's share of the GPU's SMs.
 
-use crate::driver::{self, Handle, NOT_SUPPORTED, Result, SmResource, in_context, output};
+use std::sync::{Mutex, MutexGuard};
 
-/// A share has one GPU.
-const DEVICE: i32 = 0;
+use crate::{
+    driver::{self, DEVICE, Handle, NOT_SUPPORTED, Result, SmResource, in_context, output},
+    lock,
+};
+
 const SM_RESOURCE: u32 = 1;
 const DEFAULT_STREAM: u32 = 1;
 /// The driver raises this to the card's smallest group.
@@ -14,21 +17,15 @@ pub struct Partition {
     /// The same, as an ordinary context.
     pub context: Handle,
     pub primary: Handle,
-}
-
-/// Fails if the program has not started it.
-pub fn primary_context() -> Result<Handle> {
-    // SAFETY: the pointers are to what the calls write. The program's own reference keeps the context.
-    unsafe {
-        if output(|is_active| driver::cuDevicePrimaryCtxGetState(DEVICE, &mut 0, is_active))? == 0 {
-            return Err(NOT_SUPPORTED);
-        }
-        let context = output(|context| driver::cuDevicePrimaryCtxRetain(context, DEVICE))?;
-        driver::cuDevicePrimaryCtxRelease_v2(DEVICE).map(|()| context)
-    }
+    in_use: Mutex<()>,
 }
 
 impl Partition {
+    /// The driver lets only one thread at a time use a green context.
+    pub fn lock(&self) -> MutexGuard<'_, ()> {
+        lock(&self.in_use)
+    }
+
     /// # Safety
     /// `primary` is the primary context, and has not been destroyed.
     pub unsafe fn new(primary: Handle, percent: u32, position: u32) -> Result<Self> {
@@ -51,7 +48,7 @@ impl Partition {
                 let count = resources.len() as u32;
                 let descriptor = output(|made| driver::cuDevResourceGenerateDesc(made, resources.as_mut_ptr(), count))?;
                 let green = output(|green| driver::cuGreenCtxCreate(green, descriptor, DEVICE, DEFAULT_STREAM))?;
-                let mut partition = Self { green, context: 0, primary };
+                let mut partition = Self { green, context: 0, primary, in_use: Mutex::default() };
                 driver::cuCtxFromGreenCtx(&mut partition.context, green)?;
                 Ok(partition)
             })

@@ -71,7 +71,7 @@ thread_local! {
     static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `hooked`, or else `original` for a call that a hook has made, or that a forked child makes.
+/// Runs `hooked`, or else `original` for a call that we ourselves make, or that a forked child makes.
 pub fn enter<T>(hooked: impl FnOnce() -> T, original: impl FnOnce() -> T) -> T {
     if fork::is_child() || IS_INSIDE.replace(true) {
         return original();

@@ -15,13 +15,21 @@ use crate::elf::File;
 pub type Status = c_uint;
 pub type Result<T = ()> = std::result::Result<T, Status>;
 pub const SUCCESS: Status = 0;
+pub const OUT_OF_MEMORY: Status = 2;
 pub const NOT_READY: Status = 600;
 pub const NOT_SUPPORTED: Status = 801;
+
+/// A share has one GPU.
+pub const DEVICE: c_int = 0;
 
 /// A context, stream, event, graph or node. 0 is none.
 pub type Handle = usize;
 pub const LEGACY_STREAM: Handle = 1;
 pub const PER_THREAD_STREAM: Handle = 2;
+
+/// `CUgraphNodeType`.
+pub const KERNEL_NODE: c_uint = 0;
+pub const CHILD_GRAPH_NODE: c_uint = 4;
 
 /// `CUlaunchAttributeID`.
 pub const COOPERATIVE: c_uint = 2;
@@ -56,6 +64,21 @@ pub struct KernelNodeParams {
     arguments: [usize; 2],
     pub kernel: Handle,
     pub context: Handle,
+}
+
+/// `CUgraphNodeParams`, of the type for a child graph, which the driver then clones.
+#[derive(Default)]
+#[repr(C)]
+pub struct ChildGraphParams {
+    kind: [c_uint; 4],
+    graph: Handle,
+    rest: [u64; 29],
+}
+
+impl ChildGraphParams {
+    pub fn of(graph: Handle) -> Self {
+        Self { kind: [CHILD_GRAPH_NODE, 0, 0, 0], graph, ..Self::default() }
+    }
 }
 
 /// `CUdevResource`, of the type SM.
@@ -165,6 +188,18 @@ pub fn check(status: Status) -> Result {
 pub fn output<T: Default>(call: impl FnOnce(&mut T) -> Result) -> Result<T> {
     let mut value = T::default();
     call(&mut value).map(|()| value)
+}
+
+/// Fails if the program has not started it.
+pub fn primary_context() -> Result<Handle> {
+    // SAFETY: the pointers are to what the calls write. The program's own reference keeps the context.
+    unsafe {
+        if output(|is_active| cuDevicePrimaryCtxGetState(DEVICE, &mut 0, is_active))? == 0 {
+            return Err(NOT_SUPPORTED);
+        }
+        let context = output(|context| cuDevicePrimaryCtxRetain(context, DEVICE))?;
+        cuDevicePrimaryCtxRelease_v2(DEVICE).map(|()| context)
+    }
 }
 
 /// Does `work` with `context` current. It also allows the calls that a graph capture on another thread would forbid.

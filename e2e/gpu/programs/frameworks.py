@@ -52,6 +52,17 @@ def graph():
     return resnet(capture)
 
 
+def profiled():
+    """CUPTI changes the driver's dispatch table too. A capture breaks if the shim's hooks are lost."""
+    import torch
+
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            yield from products(lambda a, b: (torch.from_numpy(a).cuda() @ torch.from_numpy(b).cuda()).cpu())
+        print(sum(event.device_type.name == "CUDA" for event in profile.events()), "events", file=sys.stderr)
+    yield from graph()
+
+
 def compiled():
     import torch
 

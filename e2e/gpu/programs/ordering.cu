@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -40,6 +41,7 @@ struct Chain {
 std::vector<unsigned> right(N);
 const char *separator = "[";
 int most_sms = 0;
+std::mutex results;
 
 // `work` takes the chain through STEPS steps, and waits for them in its own way.
 template <class Work>
@@ -56,6 +58,7 @@ void check(Work work) {
   CHECK(cudaStreamSynchronize(reader));
   double wrong = 0;
   for (int at = 0; at < N; at++) wrong += result[at] != right[at];
+  std::lock_guard<std::mutex> lock(results);
   most_sms = std::max(most_sms, int(std::count(used.begin(), used.end(), 1)));
   printf("%s%g", separator, wrong / N);
   separator = ", ";
@@ -104,6 +107,42 @@ void check_all() {
     for (int i = 0; i < STEPS / 2; i++) CHECK(cudaGraphLaunch(executable, i % 2 ? own : other));
     CHECK(cudaStreamSynchronize(own));
   });
+
+  // A graph follows the replacement of its child.
+  check([&](Chain &chain) {
+    Chain unused;
+    cudaGraph_t parent, children[2];
+    cudaGraphNode_t node;
+    cudaGraphExec_t executable;
+    for (int i = 0; i < 2; i++) {
+      CHECK(cudaStreamBeginCapture(own, cudaStreamCaptureModeGlobal));
+      (i ? chain : unused).advance(own, own);
+      CHECK(cudaStreamEndCapture(own, &children[i]));
+    }
+    CHECK(cudaGraphCreate(&parent, 0));
+    CHECK(cudaGraphAddChildGraphNode(&node, parent, nullptr, 0, children[0]));
+    CHECK(cudaGraphInstantiate(&executable, parent));
+    CHECK(cudaGraphLaunch(executable, own));
+    CHECK(cudaGraphExecChildGraphNodeSetParams(executable, node, children[1]));
+    for (int i = 0; i < STEPS; i++) CHECK(cudaGraphLaunch(executable, own));
+    CHECK(cudaStreamSynchronize(own));
+  });
+
+  // Eight threads at once, each of which destroys its streams while they have work.
+  auto on_new_streams = [](Chain &chain) {
+    for (int i = 0; i < STEPS / 10; i++) {
+      cudaStream_t stream;
+      cudaEvent_t end;
+      CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) | cudaEventCreate(&end));
+      for (int j = 0; j < 10; j++) chain.advance(stream, stream);
+      CHECK(cudaEventRecord(end, stream));
+      CHECK(cudaStreamDestroy(stream));
+      CHECK(cudaEventSynchronize(end));
+    }
+  };
+  std::vector<std::thread> threads;
+  for (int i = 0; i < 8; i++) threads.emplace_back([&] { check(on_new_streams); });
+  for (auto &thread : threads) thread.join();
 }
 
 int main() {
