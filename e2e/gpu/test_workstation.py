@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from test_python import PRODUCER_WARNING, PROGRAMS
+from test_python import PRODUCER_WARNING, PROGRAMS, RESTARTED
 from test_sharing import GRINDER, SECONDS, SHARE_MIB
 from users import PYTHON, User, python
 
@@ -22,7 +22,9 @@ pytestmark = pytest.mark.cluster(install=False, exclusive=True)
 SEEDS = {
     "two_models.py": "exit codes [0, 0]",
     "loader_workers.py collate": "rows 64",
+    "loader_workers.py model": "rows 64",
     "overlapping_kernels.py processes 4": " s\n",
+    "overlapping_kernels.py threads 4": " s\n",
 }
 
 
@@ -45,15 +47,18 @@ def user(installed):
         with User(4001, installed, Path(name)) as user:
             user.env = TOOLKIT | user.env | {"HOME": name, "USER": "tenant", "OMP_NUM_THREADS": "4"}
             yield user
+        assert [path.name for path in Path("/dev/shm").iterdir() if path.stat().st_uid == user.uid] == []
 
 
-def test_the_seed_programs_run_unmodified(user, installed, real):
+def test_the_seed_programs_run_unmodified(user, installed, real, figures):
     if not real:
         pytest.skip("PyTorch needs a real driver")
     runs = {command: user.run("", [sys.executable, *command.split()], cwd=installed) for command in SEEDS}
     for command, expected in SEEDS.items():
         status, output, errors = runs[command].finish()
         assert status == 0 and expected in output and PRODUCER_WARNING not in errors, (command, output, errors)
+        assert errors.count("gpushare: ") == errors.count(RESTARTED), errors
+        figures(**{command: output.splitlines()[-1]})
 
 
 def test_four_runs_do_three_times_the_work_and_get_no_more_than_their_share(user, figures, real):
@@ -81,6 +86,7 @@ def test_four_runs_do_three_times_the_work_and_get_no_more_than_their_share(user
 def test_twenty_runs_killed_in_mid_kernel_fail_no_request_of_a_neighbour(user, figures):
     neighbour = user.run("--gpu 0 --memory 2Gi", [PYTHON, "-m", "serve", "--kernel-seconds=0.01"])
     neighbour.report()
+    neighbour.deadline.cancel()
     for kill in (os.kill, os.killpg) * 10:
         victim = user.run("--gpu 0 --memory 1Gi", python("Gpu().launch_long(1); report(); idle()"))
         victim.report()

@@ -21,6 +21,11 @@ WITH_WORKER = python("""
 """)
 
 
+def catches_signals(pid):
+    caught = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if "SigCgt" in line)
+    return int(caught.split()[1], 16) & 1 << signal.SIGWINCH - 1
+
+
 def test_input_output_descriptors_and_status_are_the_commands(user):
     reading, writing = os.pipe()
     script = f'cat; echo error >&2; echo "$1" >&{writing}; exit 7'
@@ -61,10 +66,6 @@ def test_a_signal_arrives_once_whether_it_is_sent_to_gpushare_or_to_its_group(us
     run = user.run("", python(code))
     run.report()
 
-    def catches_signals(pid):
-        caught = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if "SigCgt" in line)
-        return int(caught.split()[1], 16) & 1 << signal.SIGWINCH - 1
-
     wait_for(lambda: all(map(catches_signals, [run.pid, *user.named("signal-witness")])), "the handlers")
     for send in (os.kill, os.killpg) * 5:
         send(run.pid, signal.SIGINT)
@@ -72,6 +73,23 @@ def test_a_signal_arrives_once_whether_it_is_sent_to_gpushare_or_to_its_group(us
         # A second SIGINT would be passed on before this one.
         run.send_signal(signal.SIGUSR2)
         assert run.report() == {"got": signal.SIGUSR2}
+
+
+def test_a_command_that_has_left_the_group_gets_its_signals_and_outlives_a_sigterm_to_every_helper(user):
+    code = """
+        os.setpgid(0, 0)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        report()
+        report(got=signal.sigwait({signal.SIGINT}))
+    """
+    run = user.run("", python(code))
+    run.report()
+    wait_for(lambda: catches_signals(run.pid), "the handlers")
+    for pid in user.named("gpu-supervisor") + user.named("gpushare-daemon"):
+        os.kill(pid, signal.SIGTERM)
+    wait_for(lambda: all(map(catches_signals, user.named("signal-witness"))), "the witness's handlers")
+    os.killpg(run.pid, signal.SIGINT)
+    assert (run.report(), run.finish()) == ({"got": signal.SIGINT}, (0, "", ""))
 
 
 def test_a_signal_that_nohup_ignores_stays_ignored(user):

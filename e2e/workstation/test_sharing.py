@@ -86,6 +86,16 @@ def test_a_run_with_no_size_may_use_only_what_others_have_not_booked(user):
     assert (grower.wait(), booked.finish()[0]) == (-signal.SIGKILL, 0)
 
 
+def test_runs_with_no_size_that_follow_each_other_can_each_fill_the_card(user):
+    code = "Gpu().allocate(12 * 1024); report(visible=os.environ['CUDA_VISIBLE_DEVICES']); input(); os._exit(0)"
+    for _ in range(2):
+        run = user.run("--gpu 0", python(code))
+        assert run.report() == {"visible": "0"}
+        # A process that exits before its descriptors are held would leave no memory behind.
+        wait_for(lambda: any(row["usedMib"] for row in user.view("top")["pods"]), "the daemon to see the process")
+        assert run.communicate("\n") == ("", "")
+
+
 def test_a_forked_python_worker_can_use_cuda(user, shared_tmp):
     (shared_tmp / "forks.py").write_text(
         "import multiprocessing\nfrom gpu import Gpu\n"

@@ -78,7 +78,9 @@ impl HealthCheck for WholeGpuCheck {
 
 /// The variable tells the child which GPU to use.
 async fn run_child(driver: &Driver, variable: &str, value: &OsStr) -> anyhow::Result<()> {
-    let child = Command::from(driver.command(env::current_exe()?))
+    // The program's path may lead to a newer release by now, or nowhere.
+    let child = Command::from(driver.command("/proc/self/exe"))
+        .arg0(env::args_os().next().unwrap_or_default())
         .arg("check")
         .env(variable, value)
         // A lower cap makes a smaller context. This one fits in the memory that is kept back, even on a full GPU.

@@ -11,7 +11,7 @@ use super::{
     frontend::GpuEvent,
     killer::Killer,
     snapshot::Snapshot,
-    usage::{Container, all_shares_fit, container_of},
+    usage::{Container, container_of, has_room_to_start},
 };
 use crate::process::ProcessTable;
 
@@ -61,7 +61,8 @@ impl CudaStarts {
         table: &dyn ProcessTable,
         killer: &mut Killer,
     ) -> Decided {
-        let (mut decided, has_room) = (Decided::default(), all_shares_fit(seen.containers, seen.sample.free_mib));
+        let (mut decided, has_room) =
+            (Decided::default(), has_room_to_start(seen.containers, seen.sample, seen.releasing));
         self.room_is_wanted = false;
         for start in std::mem::take(&mut self.waiting).into_iter().filter(|start| !start.reply.is_closed()) {
             let Ok(process) = table.open(start.pid) else { continue };

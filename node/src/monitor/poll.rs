@@ -158,9 +158,10 @@ impl Monitor {
                 self.running_check = JoinSet::new();
             }
         }
-        let all_shares_fit = usage::all_shares_fit(&containers, sample.free_mib);
+        let releasing = self.releasing(&sample, &living, &daemon);
+        let has_room = usage::has_room_to_start(&containers, &sample, &releasing);
         // The processes that this poll has killed count too.
-        Some(StartConditions { unhealthy: None, releasing: self.releasing(&sample, &living, &daemon), all_shares_fit })
+        Some(StartConditions { unhealthy: None, releasing, has_room })
     }
 
     fn keeper_request(&self) -> DaemonRequest {

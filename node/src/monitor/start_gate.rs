@@ -34,17 +34,17 @@ pub(super) struct StartConditions {
     pub unhealthy: Option<String>,
     /// The processes that still have GPU memory, although they are dead or their workload was deleted.
     pub releasing: BTreeSet<u32>,
-    /// Every container could fill its share without that memory.
-    pub all_shares_fit: bool,
+    /// No container is likely to need that memory.
+    pub has_room: bool,
 }
 
 impl StartConditions {
     /// Why a container cannot start yet. It waits only for the processes in `awaited`, which were releasing memory when
     /// it first asked. If later ones counted too, a busy GPU could keep it waiting for ever.
     pub fn blocker(&self, mode: Mode, awaited: &BTreeSet<u32>) -> Option<String> {
-        let has_room = (mode == Mode::Shared && self.all_shares_fit) || self.releasing.is_disjoint(awaited);
+        let may_start = (mode == Mode::Shared && self.has_room) || self.releasing.is_disjoint(awaited);
         let wait = || "the memory of an exited process is held until its kernels have finished".to_owned();
-        self.unhealthy.clone().or_else(|| (!has_room).then(wait))
+        self.unhealthy.clone().or_else(|| (!may_start).then(wait))
     }
 }
 
@@ -100,8 +100,8 @@ mod tests {
 
     #[test]
     fn a_container_waits_only_for_memory_that_it_may_need() {
-        let waits = |mode, all_shares_fit, first: u32| {
-            let conditions = StartConditions { unhealthy: None, releasing: [1].into(), all_shares_fit };
+        let waits = |mode, has_room, first: u32| {
+            let conditions = StartConditions { unhealthy: None, releasing: [1].into(), has_room };
             conditions.blocker(mode, &[first].into()).is_some()
         };
         assert!(waits(Mode::Shared, false, 1) && waits(Mode::Whole, true, 1));
@@ -110,8 +110,7 @@ mod tests {
 
     #[test]
     fn nothing_starts_on_an_unhealthy_gpu() {
-        let conditions =
-            StartConditions { unhealthy: Some("faulted".into()), all_shares_fit: true, releasing: [].into() };
+        let conditions = StartConditions { unhealthy: Some("faulted".into()), has_room: true, releasing: [].into() };
         assert_eq!(conditions.blocker(Mode::Shared, &BTreeSet::new()).unwrap(), "faulted");
     }
 }

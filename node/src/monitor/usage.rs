@@ -1,14 +1,14 @@
 //! Takes a GPU's allocations and processes, and works out what each container uses and which processes take it over
 //! its share. Nothing here does I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpushare_api::memory::limit_mib;
 
 use super::frontend::ContainerUsage;
 use crate::{
     allocation::{Allocation, AllocationId, Owner},
-    nvml::GpuProcess,
+    nvml::{GpuProcess, GpuSample},
 };
 
 /// NVML counts 2 MiB more for a process than MPS's own limit does. With this allowance for each process, one that
@@ -155,6 +155,15 @@ pub fn summarize(
 pub fn all_shares_fit(containers: &[Container], free_mib: u64) -> bool {
     let unused = |container: &Container| limit_mib(container.promised_gib()).saturating_sub(container.used_mib());
     containers.iter().map(unused).sum::<u64>() <= free_mib
+}
+
+/// Whether a process may start before the memory of the `releasing` ones is free. A container that has booked nothing may
+/// want all of the card, so beside one that memory must also be a small part of it.
+pub fn has_room_to_start(containers: &[Container], sample: &GpuSample, releasing: &BTreeSet<u32>) -> bool {
+    let held = sample.processes.iter().filter(|process| releasing.contains(&process.pid));
+    let is_little = held.map(|process| process.used_mib).sum::<u64>() <= sample.free_mib / 4;
+    all_shares_fit(containers, sample.free_mib)
+        && (is_little || !containers.iter().any(|each| each.allocation.unbooked))
 }
 
 #[cfg(test)]

@@ -61,12 +61,12 @@ impl Card {
 }
 
 /// The limit of a run with no `--memory`. Alone with its like, it needs none: CUDA refuses what the card lacks.
-pub fn leftover_gib(shareable_gib: u32, others: impl Iterator<Item = Holder> + Clone) -> u32 {
+pub fn leftover_gib(shareable_gib: u32, external_gib: u32, others: impl Iterator<Item = Holder> + Clone) -> u32 {
     if others.clone().all(|other| other.booked_gib.is_none()) {
         return shareable_gib;
     }
     let taken_mib: u64 = others.map(|other| other.booked_gib.map_or(other.used_mib, |gib| u64::from(gib) * 1024)).sum();
-    shareable_gib.saturating_sub((taken_mib / 1024) as u32).max(1)
+    shareable_gib.saturating_sub(external_gib + (taken_mib / 1024) as u32).max(1)
 }
 
 /// Whether `--gpu` allows the GPU.
@@ -74,8 +74,9 @@ pub fn is_selected(selection: Option<&str>, gpu: &GpuInfo) -> bool {
     let names = |word: &str| match word.parse::<u32>() {
         Ok(index) if index < 256 => index == gpu.index,
         _ if word.to_lowercase().starts_with("gpu-") => gpu.uuid.to_lowercase().starts_with(&word.to_lowercase()),
-        _ => {
-            word.contains(char::is_alphabetic) && gpu_model::normalize(&gpu.model).contains(&gpu_model::normalize(word))
+        number => {
+            (number.is_ok() || word.contains(char::is_alphabetic))
+                && gpu_model::normalize(&gpu.model).contains(&gpu_model::normalize(word))
         }
     };
     selection.is_none_or(|words| words.split(',').map(str::trim).any(names))
@@ -160,6 +161,7 @@ mod tests {
         for selection in ["1", " 5, 1", "gpu-A1", "a100"] {
             assert_eq!(chosen(&cards(), Some(selection), Some(1)), Ok(1), "{selection}");
         }
+        assert!(is_selected(Some("4090"), &GpuInfo { model: "NVIDIA GeForce RTX 4090".into(), ..GpuInfo::default() }));
         for selection in ["", "-1", "2", "H100", "GPU-b"] {
             assert!(matches!(chosen(&cards(), Some(selection), None), Err(NoGpu::Never(_))), "{selection}");
         }
@@ -177,8 +179,8 @@ mod tests {
 
     #[test]
     fn a_run_with_no_size_leaves_the_others_what_they_booked() {
-        let leftover = |others: &[Holder]| leftover_gib(15, others.iter().cloned());
+        let leftover = |others: &[Holder]| leftover_gib(15, 2, others.iter().cloned());
         assert_eq!(leftover(&[holder(None, 9000)]), 15);
-        assert_eq!(leftover(&[holder(Some(4), 0), holder(None, 3072)]), 8);
+        assert_eq!(leftover(&[holder(Some(4), 0), holder(None, 3072)]), 6);
     }
 }

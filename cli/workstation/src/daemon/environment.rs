@@ -65,7 +65,9 @@ pub fn build(settings: &RunSettings, gpu: &GpuInfo, gib: u32, folders: &Folders)
     let mut set = Vec::from(client_env::for_share(gpu, gib, DEFAULT_COMPUTE_PERCENT, &text(folders.pipe_dir)));
     set.extend(start_socket);
     set.push(client_env::for_activity_socket(&text(folders.client_dir)));
-    set.push(("CUDA_VISIBLE_DEVICES", gpu.uuid.clone()));
+    // Many releases of vLLM accept only a number. MPS shows just this GPU, so 0 is the only number that can be right.
+    set.push(("CUDA_VISIBLE_DEVICES", if gpu.index == 0 { "0".into() } else { gpu.uuid.clone() }));
+    set.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
     set.push((COMPUTE_LIMIT_ENV, plain_cap(settings, gpu).to_string()));
     // A run within a run would inherit these.
     set.push(client_env::switch(COMPUTE_BURST_ENV, settings.compute_burst));

@@ -32,7 +32,8 @@ pub fn holder(runs: &Runs, gpu: &GpuInfo, run: &Run) -> Holder {
 /// What all of the run's processes may use now.
 pub fn limit_gib(runs: &Runs, gpu: &GpuInfo, run: &Run) -> u32 {
     let others = runs.booked_on(&gpu.uuid).filter(|other| other.id != run.id).map(|other| holder(runs, gpu, other));
-    run.join.settings.gib().unwrap_or_else(|| booking::leftover_gib(gpu.shareable_gib(), others))
+    let external_gib = gpu.gib_lost_to(runs.statuses.get(&gpu.uuid).map_or(0, |status| status.external_mib));
+    run.join.settings.gib().unwrap_or_else(|| booking::leftover_gib(gpu.shareable_gib(), external_gib, others))
 }
 
 pub struct RunsFrontend {

@@ -28,6 +28,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(40);
 const EXPLAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// Between two looks at the memory of other programs, whose exit wakes no one.
 const WAIT_INTERVAL: Duration = Duration::from_secs(1);
+const LOG_LINES: usize = 5;
 
 type Inbox = Lines<BufReader<OwnedReadHalf>>;
 
@@ -82,6 +83,14 @@ fn add_holders(cards: &mut [Card], runs: &Runs) {
 impl Session<'_> {
     fn edit(&self, change: impl FnOnce(&mut Run)) {
         self.daemon.runs.send_modify(|runs| _ = runs.get_mut(self.id).map(change));
+    }
+
+    /// The log has MPS's own words, and is deleted when the last run leaves.
+    fn end_of_log(&self) -> String {
+        let log = std::fs::read(self.daemon.folder.log()).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let lines = Vec::from_iter(log.lines());
+        format!(" The daemon's log ends: {}", lines[lines.len().saturating_sub(LOG_LINES)..].join("; "))
     }
 
     async fn serve_view(&self, check: bool, inbox: &mut Inbox, outbox: &UnboundedSender<FromDaemon>) {
@@ -150,7 +159,7 @@ impl Session<'_> {
         };
         if !is_plain {
             let waited = gate.wait(Mode::Shared, START_TIMEOUT).await;
-            waited.map_err(|why| format!("GPU {} is not ready: {why}. `gpushare doctor` may say more", gpu.index))?;
+            waited.map_err(|why| format!("GPU {} is not ready: {why}.{}", gpu.index, self.end_of_log()))?;
         }
         let (pipe_dir, client_dir) = (self.gpus.pipe_dir(&gpu), self.gpus.state_dir.client_dir(&gpu.uuid));
         let folders = Folders { state: &self.daemon.folder.path, pipe_dir: &pipe_dir, client_dir: &client_dir };

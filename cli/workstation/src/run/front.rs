@@ -45,8 +45,12 @@ pub fn run(mut settings: RunSettings, command: Vec<OsString>) -> Result<ExitCode
                 set_child_subreaper(Some(getpid()))?;
                 let (mut signals, mut witness) = (Signals::new(FORWARDED)?, witness.take());
                 thread::spawn(move || {
-                    let alone = |signal: &i32| witness.as_mut().is_none_or(|witness| !witness.also_got(*signal));
-                    signals.forever().filter(alone).filter_map(Signal::from_named_raw).for_each(|signal| {
+                    // A command such as `timeout` leaves the group, and then misses the group's signals too.
+                    let is_missed = |signal: &i32| {
+                        witness.as_mut().is_none_or(|witness| !witness.also_got(*signal))
+                            || !processes::is_in_own_group(pid)
+                    };
+                    signals.forever().filter(is_missed).filter_map(Signal::from_named_raw).for_each(|signal| {
                         processes::signal(pid, signal);
                     });
                 });

@@ -29,11 +29,12 @@ use gpushare_node::keeper::{
 };
 use rustix::{
     io::{FdFlags, fcntl_setfd, retry_on_intr},
-    process::{Resource, Rlimit, WaitOptions, getpid, getrlimit, set_child_subreaper, setrlimit, setsid, wait},
+    process::{WaitOptions, getpid, set_child_subreaper, setsid, wait},
     stdio,
 };
+use signal_hook::iterator::Signals;
 
-use super::{Order, Progress, say};
+use super::{Order, Progress, say, witness::FORWARDED};
 use crate::{
     FAILED,
     connection::Connection,
@@ -117,8 +118,9 @@ fn start_and_watch(front: &UnixStream, inherited: Vec<OwnedFd>) -> Result<()> {
     let pid = spawn(&command, environment)?;
     // The command has inherited the process group, the limit and the descriptors. A pipe must close when it has done.
     setsid()?;
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    processes::raise_descriptor_limit()?;
+    // A signal to every process, as from systemd, must leave the command its clean-up and its protection.
+    let _ignored = Signals::new(FORWARDED)?;
     drop(inherited);
     let null = File::options().read(true).write(true).open("/dev/null")?;
     stdio::dup2_stdin(&null).and(stdio::dup2_stdout(&null))?;
