@@ -155,7 +155,9 @@ def writes(api):
 
 def test_an_idle_cluster_sees_no_writes(ns):
     ns.share("steady", memory="8Gi")
-    ns.pod("running", SERVE, share="steady").wait_ready()
+    # Its kernels are long, so its busy time does not depend on this machine's load.
+    steady = "gpu = Gpu()\nwhile True: gpu.launch_long(2); gpu.synchronize()"
+    ns.pod("running", steady, share="steady").wait_ready()
     ns.pod("waiting", share="steady").wait_unschedulable()
 
     # Longer than any period with which the plugin or the operator reports.

@@ -105,7 +105,7 @@ def test_every_view_says_who_is_on_the_gpu_and_why_a_pod_waits(ns, new_namespace
 
     piped = kubectl("gpushare", "top", "-n", ns.name)
     assert re.search(r"A█+░+", piped) and re.search(r"\*█*░+", piped) and "·" * 15 + " " in piped
-    assert re.search(r"\nserving +main +models +node-1/0:A +2\.\dGi +2\.\dGi +6Gi +3Gi +\d+% +Attached\n", piped)
+    assert re.search(r"\nserving +main +models +node-1/0:A +2\.\dGi +2\.\dGi +6Gi +3Gi +\d+% +\d+% +Attached\n", piped)
     assert "\x1b" not in piped and "next-door" not in piped
 
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "view"}

@@ -22,6 +22,7 @@ use crate::{
 
 const ROUNDING_MIB: u64 = 32;
 const ROUNDING_PERCENT: u32 = 5;
+const MIN_CHANGE_PERCENT: u32 = 10;
 
 /// The condition `Ready`.
 pub fn readiness(state: &State) -> Verdict {
@@ -148,6 +149,7 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
     let held: u32 = allocations.iter().map(|allocation| allocation.gib.unwrap_or(info.shareable_gib())).sum();
     let usage = allocations.iter().filter(|allocation| allocation.gib.is_some()).filter_map(|h| gpu.usage.get(&h.id()));
     let external_gib = info.gib_lost_to(gpu.external_mib);
+    let utilization = previous.gpus.iter().find(|old| old.uuid == info.uuid).and_then(|old| old.utilization_percent);
     Gpu {
         index: info.index,
         uuid: info.uuid.clone(),
@@ -169,7 +171,7 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
         mps: gpu.mps,
         contexts: usage.map(|usage| usage.processes - usage.outside_mps).sum(),
         max_contexts: MAX_CONTEXTS,
-        utilization_percent: gpu.utilization_percent.map(round_percent),
+        utilization_percent: gpu.utilization_percent.map(|percent| steady_percent(percent, utilization)),
         cordoned: access.settings.is_closed(),
         kept_for: access.kept_for(),
         nvlink_peers: info.nvlink_peers.clone(),
@@ -199,8 +201,11 @@ fn round(mib: u64) -> u64 {
     (mib + ROUNDING_MIB / 2) / ROUNDING_MIB * ROUNDING_MIB
 }
 
-fn round_percent(percent: u32) -> u32 {
-    (percent + ROUNDING_PERCENT / 2) / ROUNDING_PERCENT * ROUNDING_PERCENT
+/// A sampled figure never stands still. So that steady work causes no writes, the reported one stays until the work starts,
+/// stops or changes much.
+fn steady_percent(percent: u32, reported: Option<u32>) -> u32 {
+    let stays = |old: &u32| *old > 0 && percent > 0 && old.abs_diff(percent) < MIN_CHANGE_PERCENT;
+    reported.filter(stays).unwrap_or((percent + ROUNDING_PERCENT / 2) / ROUNDING_PERCENT * ROUNDING_PERCENT)
 }
 
 fn peak_mib(allocation: &ContainerAllocation, gpu: &GpuStatus, previous: &GpuNodeStatus) -> u64 {
@@ -225,7 +230,9 @@ fn tenant(allocation: &ContainerAllocation, gpu: &GpuStatus, default_percent: u3
         compute_limit_message: limit.and_then(|limit| limit.message),
         used_mib: round(usage.used_mib),
         peak_mib: peak_mib(allocation, gpu, previous),
-        busy_percent: usage.busy_percent.map(round_percent),
+        busy_percent: usage
+            .busy_percent
+            .map(|percent| steady_percent(percent, as_reported(allocation, previous).and_then(|old| old.busy_percent))),
         processes: usage.processes,
         blocked: None,
         mps: match (usage.processes, usage.outside_mps) {
@@ -287,6 +294,15 @@ mod tests {
         let (gpu, tenant) = (&status.gpus[0], &status.gpus[0].tenants[0]);
         assert_eq!((gpu.mode, gpu.contexts, tenant.used_mib, tenant.mps), (Mode::Shared, 1, 1024, Attachment::Outside));
         assert_eq!(first(&serving(1, vec![allocation("a", None)])).gpus[0].free_gib, 0);
+    }
+
+    #[test]
+    fn a_percentage_changes_only_when_work_starts_stops_or_changes_by_ten_points() {
+        let reported = [0, 2, 3, 1, 14, 15, 48, 41, 59, 40, 8, 0].into_iter().scan(None, |old, percent| {
+            *old = Some(steady_percent(percent, *old));
+            *old
+        });
+        assert_eq!(Vec::from_iter(reported), [0, 0, 5, 5, 5, 15, 50, 50, 50, 40, 10, 0]);
     }
 
     #[test]
