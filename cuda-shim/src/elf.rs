@@ -170,26 +170,42 @@ impl<'a> File<'a> {
         found.map_or(&[], |(start, bytes)| unsafe { slice::from_raw_parts(start, bytes / size_of::<Elf64_Rela>()) })
     }
 
-    pub fn imports(&self) -> impl Iterator<Item = Import<'a>> {
-        let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.table(DT_STRTAB));
+    /// Those whose names begin with one of `prefixes`. PyTorch has some 100,000 relocations, so this first narrows them
+    /// down by the undefined symbols, which come before those in the GNU hash table.
+    pub fn imports(&self, prefixes: &[&str]) -> impl Iterator<Item = Import<'a>> {
+        let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.table::<c_char>(DT_STRTAB));
+        let wanted_name = move |index: usize| {
+            let (symbols, strings) = tables?;
+            // SAFETY: as for `string`. A comparison ends at the string's end, where the bytes differ.
+            let (symbol, byte) = unsafe { (&*symbols.add(index), |at| *strings.add(at) as u8) };
+            let begins_with =
+                |prefix: &&str| (symbol.st_name as usize..).zip(prefix.bytes()).all(|(at, b)| byte(at) == b);
+            // `st_value` is set if this file defines the function, or if its PLT entry is the function's address for all.
+            (symbol.st_value == 0 && prefixes.iter().any(begins_with))
+                .then(|| self.string(strings, symbol.st_name as usize))
+        };
+        // SAFETY: as in `function`. A linker gives 1 or 0 here for a file that defines no symbol.
+        let undefined =
+            self.table::<u32>(DT_GNU_HASH).map(|table| unsafe { *table.add(1) } as usize).filter(|n| *n > 1);
+        // GNU ld also hashes a program's undefined symbol if the program takes its address.
+        // SAFETY: the loader gives a C string, which is empty for the program.
+        let is_program = unsafe { *self.0.dlpi_name } == 0;
+        let candidates = undefined.filter(|_| !is_program).map_or(1..usize::MAX, |count| {
+            let mut wanted = (1..count).filter(|index| wanted_name(*index).is_some());
+            wanted.next().map_or(0..0, |first| first..wanted.next_back().unwrap_or(first) + 1)
+        });
         // A large library has millions of relative relocations. They come first.
         let relative = self.dynamic(DT_RELACOUNT).next().unwrap_or(0);
-        let others = self.relocations(DT_RELA, DT_RELASZ).iter().skip(relative);
-        others.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ)).filter_map(move |relocation| {
-            let (symbols, strings) = tables?;
-            let kind = relocation.r_info as u32;
-            matches!(kind, R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT).then_some(())?;
-            // SAFETY: as for `string`. A GOT entry is an aligned word.
-            let (symbol, entry) = unsafe {
-                let entry = self.0.dlpi_addr.wrapping_add(relocation.r_offset) as *mut usize;
-                (&*symbols.add((relocation.r_info >> 32) as usize), AtomicUsize::from_ptr(entry))
-            };
-            // `st_value` is set if this file defines the function, or if its PLT entry is the function's address for all.
-            (symbol.st_value == 0).then(|| Import {
-                name: self.string(strings, symbol.st_name as usize),
-                entry,
-                is_lazy: kind == R_X86_64_JUMP_SLOT,
-            })
+        let others = self.relocations(DT_RELA, DT_RELASZ).get(relative..).unwrap_or_default();
+        let tables = [others, self.relocations(DT_JMPREL, DT_PLTRELSZ)];
+        let relocations = (!candidates.is_empty()).then_some(tables).into_iter().flatten().flatten();
+        relocations.filter_map(move |relocation| {
+            let (kind, index) = (relocation.r_info as u32, (relocation.r_info >> 32) as usize);
+            (candidates.contains(&index) && matches!(kind, R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT)).then_some(())?;
+            let address = self.0.dlpi_addr.wrapping_add(relocation.r_offset) as *mut usize;
+            // SAFETY: a GOT entry is an aligned word.
+            let entry = unsafe { AtomicUsize::from_ptr(address) };
+            Some(Import { name: wanted_name(index)?, entry, is_lazy: kind == R_X86_64_JUMP_SLOT })
         })
     }
 

@@ -24,7 +24,7 @@ pub fn limit_percent() -> Option<u32> {
 /// Redirects the driver's calls to `getenv`. Returns whether it could.
 pub fn hide_from(libcuda: &File) -> bool {
     let ours = getenv as *const () as usize;
-    libcuda.imports().filter(|import| import.name == c"getenv").fold(false, |is_bound, import| {
+    libcuda.imports(&["getenv"]).filter(|import| import.name == c"getenv").fold(false, |is_bound, import| {
         // SAFETY: the driver is running, so it is relocated, and the replacement has the type of `getenv`.
         unsafe { libcuda.bind(&import, ours) };
         is_bound || libcuda.binding(&import) == Some(ours)

@@ -115,7 +115,7 @@ fn redirect(file: &File) {
     if is_cublas || file.contains(redirect as *const () as usize) {
         return;
     }
-    for import in file.imports() {
+    for import in file.imports(&["cublas", "dlsym"]) {
         if let Some(replacement) = replacement(import.name)
             && file.binding(&import).or_else(|| only_definition(replacement.name)) == Some(replacement.real)
         {

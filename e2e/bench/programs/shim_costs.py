@@ -17,9 +17,9 @@ def load_ms() -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def load_ms_of_a_small_program() -> float:
-    """This process has loaded PyTorch's libraries, and the shim reads the tables of each."""
-    return float(subprocess.check_output([sys.executable, __file__]))
+def load_ms_after_importing(module: str) -> float:
+    """In a new process. The shim reads the tables of every library that has been loaded."""
+    return float(subprocess.check_output([sys.executable, __file__, module]))
 
 
 def duty_cycle(percent: int, period: float, seconds: float) -> float:
@@ -38,4 +38,5 @@ def duty_cycle(percent: int, period: float, seconds: float) -> float:
 
 
 if __name__ == "__main__":
+    __import__(sys.argv[1])
     print(load_ms())

@@ -325,7 +325,7 @@ def rehearsal(round: Round) -> Round:
         group = activity.group
         work = replace(group.work, batch=min(group.work.batch, 2))
         group = replace(group, work=work, count=1, streams=min(group.streams, 2))
-        return Activity(group, min(activity.busy, group.streams), activity.period * 100)
+        return Activity(group, min(activity.busy, group.streams), activity.period * 10)
 
     trials = [replace(trial, activities=tuple(map(shrink, trial.activities))) for trial in round.trials]
     return replace(round, trials=trials, seconds=0.1, repeats=1, pause=0)

@@ -17,14 +17,16 @@ DUTY_CYCLES = [10, 50, 90]
 PERIOD, SECONDS = 0.037, 12
 
 
-def _ask(host: Address, function: str, *arguments: float) -> float:
+def _ask(host: Address, function: str, *arguments: object) -> float:
     with closing(Worker(host, {"model": "resnet", "env": {}, "measure": function, "arguments": arguments})) as worker:
         return float(worker.receive()["value"])
 
 
 def start(hosts: list[Address]) -> list[Target]:
-    programs = {"a small program": "load_ms_of_a_small_program", "PyTorch": "load_ms"}
-    times = {name: median(_ask(hosts[0], function) for _ in range(9)) for name, function in programs.items()}
+    def load_ms(module: str, repeats: int) -> float:
+        return median(_ask(hosts[0], "load_ms_after_importing", module) for _ in range(repeats))
+
+    times = {"a small program": load_ms("sys", 9), "PyTorch": load_ms("torch", 3)}
     return [Target(f"ms that the shim adds to the start of CUDA in {name}", ms, most=1) for name, ms in times.items()]
 
 
