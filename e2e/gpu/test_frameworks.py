@@ -51,7 +51,7 @@ def check(pod, figures):
     assert all(error < TOLERANCE for each in errors.values() for error in each), errors
     assert not any(errors["products.cu"] + errors["ordering.cu"])
     assert [name for name, report in reports.items() if report["lean"]] == WITH_CUBLAS
-    return int(reports["ordering.cu"]["errors"].split()[0])
+    return max(map(int, reports["ordering.cu"]["errors"].split()))
 
 
 def test_frameworks_are_right_during_a_burst(start, figures):

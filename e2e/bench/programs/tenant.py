@@ -135,6 +135,9 @@ def work(model: models.Model, order: Message, line: TextIO) -> None:
         wrong = ""
         for turn, window in enumerate(map(json.loads, line)):
             busy = lanes[: window["streams"]]
+            # These steps launch kernels too, which would end a neighbour's burst early.
+            while window["is_delayed"] and time.monotonic() < window["start"]:
+                pass
             # Only an answer computed in this window, from this window's input, is right.
             for lane in busy:
                 lane.input.copy_(model.inputs[turn % 2].to(lane.input.device))

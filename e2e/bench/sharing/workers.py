@@ -119,7 +119,8 @@ def _measure(trial: Trial, groups: dict[WorkerGroup, list[Worker]], seconds: flo
     for activity, workers in zip(trial.activities, busy, strict=True):
         for worker in workers:
             own_start = start + activity.delay
-            worker.send({"start": own_start, "end": closes, "period": activity.period, "streams": activity.busy})
+            times = {"start": own_start, "is_delayed": activity.delay > 0, "end": closes, "period": activity.period}
+            worker.send(times | {"streams": activity.busy})
     answers = [[worker.receive() for worker in workers] for workers in busy]
     last_start = start + max(activity.delay for activity in trial.activities)
 

@@ -1,5 +1,5 @@
 // Runs chains of kernels and copies, each step of which needs the one before, on every kind of stream. Prints for each
-// chain the fraction of its result that is wrong, and on standard error the most SMs that one of them ran on.
+// chain the fraction of its result that is wrong, and on standard error the number of SMs that it ran on.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -40,7 +40,6 @@ struct Chain {
 
 std::vector<unsigned> right(N);
 const char *separator = "[";
-int most_sms = 0;
 std::mutex results;
 
 // `work` takes the chain through STEPS steps, and waits for them in its own way.
@@ -59,7 +58,7 @@ void check(Work work) {
   double wrong = 0;
   for (int at = 0; at < N; at++) wrong += result[at] != right[at];
   std::lock_guard<std::mutex> lock(results);
-  most_sms = std::max(most_sms, int(std::count(used.begin(), used.end(), 1)));
+  fprintf(stderr, "%d ", int(std::count(used.begin(), used.end(), 1)));
   printf("%s%g", separator, wrong / N);
   separator = ", ";
 }
@@ -155,5 +154,4 @@ int main() {
   CHECK(cudaDeviceReset());
   check_all();
   puts("]");
-  fprintf(stderr, "%d SMs\n", most_sms);
 }
