@@ -162,6 +162,22 @@ def test_nothing_is_left_after_a_sigkill_of_any_part(user, victim):
     assert user.run("", python("report(**Gpu().identify())")).report()["mps"]
 
 
+def test_the_files_that_cuda_leaves_in_dev_shm_are_removed_and_no_others(user):
+    code = """
+        Gpu()
+        names = [f"/dev/shm/cuda.shm.{os.getuid():x}.{pid:x}.1" for pid in (os.getpid(), 2**30)]
+        for name in names: open(name, "w").close()
+        report(names=names); idle()
+    """
+    run = user.run("", python(code))
+    own, other = map(Path, run.report()["names"])
+    wait_for(lambda: user.view("top")["pods"][0]["usedMib"], "the daemon to see the process")
+    run.kill()
+    user.wait_until_nothing_is_left()
+    assert (own.exists(), other.exists()) == (False, True)
+    other.unlink()
+
+
 def test_a_program_left_in_the_background_keeps_the_runs_share(user, shared_tmp):
     script = "(until [ -e go ]; do sleep 0.1; done; touch done) >/dev/null 2>&1 &"
     assert user.run("--gpu 0 --memory 10Gi", ["sh", "-c", script]).finish() == (0, "", "")

@@ -36,7 +36,7 @@ def test_a_small_product_gets_the_target_and_a_large_one_does_not(check, route):
         assert function(data_type=FP64) == (0 if "T" in arguments else {LEAN}), function.name
         assert function(batches=10**6) == (0 if "B" in arguments else {LEAN}), function.name
         takes_fp16 = "T" in arguments or "Hgemm" in function.name
-        assert function(512, 512, 512) == ({LEAN} if takes_fp16 else 0), function.name
+        assert function(512, 512, 512) == (32 if takes_fp16 else 0), function.name
     """
     check(program, route)
 

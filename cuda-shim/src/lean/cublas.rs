@@ -11,7 +11,7 @@ use std::{
 use super::{
     device,
     library::{NOT_INITIALIZED, SUCCESS, Status, is_checked_version, is_refusal, real_functions, replacements},
-    target::{FP16, FP32, LEAN_SMS, Product},
+    target::{FP16, FP32, Product},
 };
 use crate::lock;
 
@@ -28,21 +28,21 @@ fn lock_handle(handle: Pointer) -> MutexGuard<'static, ()> {
 /// # Safety
 /// `handle` is a cuBLAS handle, or null.
 unsafe fn with_target(real: &Real, handle: Pointer, product: Product, call: impl Fn() -> Status) -> Status {
-    if !(is_checked_version(real.cublasGetProperty) && device::takes_targets()) {
+    let Some(usable_sms) = is_checked_version(real.cublasGetProperty).then(device::usable_sms).flatten() else {
         return call();
-    }
+    };
     let _lock = lock_handle(handle);
     let mut own_target = 0;
     // SAFETY: as the caller promises.
     unsafe {
-        let is_lean = product.is_small()
+        if let Some(target) = product.target(usable_sms)
             && (real.cublasGetSmCountTarget)(handle, &mut own_target) == SUCCESS
             && own_target == 0
-            && (real.cublasSetSmCountTarget)(handle, LEAN_SMS) == SUCCESS;
-        if is_lean {
+            && (real.cublasSetSmCountTarget)(handle, target) == SUCCESS
+        {
             let status = call();
             // Another thread may have set a target of its own meanwhile.
-            if (real.cublasGetSmCountTarget)(handle, &mut own_target) != SUCCESS || own_target == LEAN_SMS {
+            if (real.cublasGetSmCountTarget)(handle, &mut own_target) != SUCCESS || own_target == target {
                 (real.cublasSetSmCountTarget)(handle, 0);
             }
             if !is_refusal(status) {

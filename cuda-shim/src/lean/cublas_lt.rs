@@ -11,7 +11,7 @@ use std::{
 use super::{
     device,
     library::{NOT_INITIALIZED, SUCCESS, Status, is_checked_version, is_refusal, real_functions, replacements},
-    target::{LEAN_SMS, Product},
+    target::Product,
 };
 
 type Pointer = *mut c_void;
@@ -58,7 +58,7 @@ unsafe fn attribute<T: Default>(get: GetAttribute, object: Pointer, attribute: c
 /// # Safety
 /// The pointers are an operation's descriptor and the layouts of its matrices A and D, or null.
 unsafe fn lean_copy(real: &Real, operation: Pointer, a: Pointer, d: Pointer) -> Option<Descriptor> {
-    (is_checked_version(real.cublasLtGetProperty) && device::takes_targets()).then_some(())?;
+    let usable_sms = is_checked_version(real.cublasLtGetProperty).then(device::usable_sms)??;
     let (of_operation, of_layout) = (real.cublasLtMatmulDescGetAttribute, real.cublasLtMatrixLayoutGetAttribute);
     // SAFETY: as the caller promises.
     unsafe {
@@ -71,9 +71,9 @@ unsafe fn lean_copy(real: &Real, operation: Pointer, a: Pointer, d: Pointer) -> 
             k: attribute(of_layout, a, if a_is_transposed { LAYOUT_ROWS } else { LAYOUT_COLS })?,
             batches: attribute::<u32>(of_layout, d, LAYOUT_BATCH_COUNT)?.into(),
         };
-        (own_target == 0 && product.is_small()).then_some(())?;
+        let target = product.target(usable_sms).filter(|_| own_target == 0)?;
         let mut copy = operation.cast::<Descriptor>().read_unaligned();
-        let (to, target) = (copy.as_mut_ptr().cast(), ptr::from_ref(&LEAN_SMS).cast());
+        let (to, target) = (copy.as_mut_ptr().cast(), ptr::from_ref(&target).cast());
         let status = (real.cublasLtMatmulDescSetAttribute)(to, DESC_SM_COUNT_TARGET, target, size_of::<i32>());
         (status == SUCCESS).then_some(copy)
     }

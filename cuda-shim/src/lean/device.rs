@@ -22,13 +22,15 @@ real_functions! {
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
 }
 
-pub fn takes_targets() -> bool {
-    static ANSWER: OnceLock<bool> = OnceLock::new();
-    !fork::is_child() && ANSWER.get().or_else(|| ask().map(|answer| ANSWER.get_or_init(|| answer))) == Some(&true)
+/// The SMs that the process may use, if its products get a target.
+pub fn usable_sms() -> Option<i32> {
+    static ANSWER: OnceLock<Option<i32>> = OnceLock::new();
+    (!fork::is_child()).then_some(())?;
+    *ANSWER.get().or_else(|| ask().map(|answer| ANSWER.get_or_init(|| answer)))?
 }
 
 /// None until CUDA has started.
-fn ask() -> Option<bool> {
+fn ask() -> Option<Option<i32>> {
     let driver = real()?;
     let (mut devices, mut sms, mut name) = (0, 0, [0; 256]);
     // SAFETY: each pointer is to as much memory as the call writes.
@@ -41,5 +43,5 @@ fn ask() -> Option<bool> {
     };
     let name = CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy();
     // A share has one GPU.
-    (results == [0; 3]).then(|| devices == 1 && target::applies_to_gpu(&name, sms))
+    (results == [0; 3]).then(|| (devices == 1 && target::applies_to_gpu(&name)).then_some(sms))
 }

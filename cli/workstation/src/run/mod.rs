@@ -2,6 +2,7 @@
 //! other.
 
 pub mod front;
+mod shared_memory;
 pub mod supervisor;
 pub mod witness;
 

@@ -5,6 +5,7 @@
 //! Nor can the front, which a SIGKILL of the process group would take along. The supervisor leaves that group.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::{OsStr, OsString},
     fs::File,
@@ -34,7 +35,7 @@ use rustix::{
 };
 use signal_hook::iterator::Signals;
 
-use super::{Order, Progress, say, witness::FORWARDED};
+use super::{Order, Progress, say, shared_memory, witness::FORWARDED};
 use crate::{
     FAILED,
     connection::Connection,
@@ -127,9 +128,17 @@ fn start_and_watch(front: &UnixStream, inherited: Vec<OwnedFd>) -> Result<()> {
     protocol::send(front, &Progress::Started { pid }).ok();
     thread::spawn(move || reap(pid, &events));
 
-    let mut run =
-        Run { front, daemon: Some(daemon), null, holder: None, holding: Holding::default(), phase: Phase::Running };
+    let mut run = Run {
+        front,
+        daemon: Some(daemon),
+        null,
+        clients: BTreeSet::new(),
+        holder: None,
+        holding: Holding::default(),
+        phase: Phase::Running,
+    };
     run.watch(&received);
+    shared_memory::remove_left_by(&run.clients);
     if run.daemon.is_none()
         && let Some(_lock) = folder.try_lock()?
     {
@@ -187,6 +196,8 @@ struct Run<'a> {
     /// `None` once it has died.
     daemon: Option<UnixStream>,
     null: File,
+    /// Every process that has started CUDA.
+    clients: BTreeSet<u32>,
     /// `None` until a process starts CUDA.
     holder: Option<Arc<DescriptorHolder>>,
     holding: Holding,
@@ -233,6 +244,7 @@ impl Run<'_> {
     }
 
     fn hold(&mut self, clients: &[u32], stopped: &[u32]) {
+        self.clients.extend(clients);
         if self.holding.refused.is_some() {
             return;
         }
