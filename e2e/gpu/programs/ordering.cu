@@ -1,5 +1,5 @@
 // Runs chains of kernels and copies, each step of which needs the one before, on every kind of stream. Prints for each
-// chain the fraction of its result that is wrong, and on standard error the number of SMs that it ran on.
+// chain the fraction of its result that is wrong, and on standard error the number of SMs that its last kernel ran on.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -17,7 +17,8 @@ __global__ void step(const unsigned *from, unsigned *to, int *used) {
   cudaGridDependencySynchronize();
   int at = blockIdx.x * THREADS + threadIdx.x, sm;
   asm("mov.u32 %0, %%smid;" : "=r"(sm));
-  used[sm] = 1;
+  // The driver may number the SMs differently from one kernel to the next, so each step leaves a mark of its own.
+  used[sm] = used[MAX_SMS - 1] = from[1];
   __nanosleep(20000);
   to[at] = from[(at + 777) % N] * 3 + at;
 }
@@ -58,7 +59,7 @@ void check(Work work) {
   double wrong = 0;
   for (int at = 0; at < N; at++) wrong += result[at] != right[at];
   std::lock_guard<std::mutex> lock(results);
-  fprintf(stderr, "%d ", int(std::count(used.begin(), used.end(), 1)));
+  fprintf(stderr, "%d ", int(std::count(used.begin(), used.end() - 1, used.back())));
   printf("%s%g", separator, wrong / N);
   separator = ", ";
 }
