@@ -45,14 +45,16 @@ def main() -> int:
     pods = {share: max((plan.pods_needed(round, share) for round in rounds), default=0) for share in plan.SHARES}
     # A rehearsal puts all of a share's workers into one pod.
     pods, memory = (pods, None) if real else ({share: min(count, 1) for share, count in pods.items()}, "8Gi")
-    pods["default"] = max(pods["default"], len(shim.DUTY_CYCLES))
+    pods["default"] = max(pods["default"], shim.PODS if real else len(shim.DUTY_CYCLES))
     try:
         with hosts.started(ns, pods, memory) as addresses:
             print(f"{len(ns.pods())} pods are ready after {results.elapsed():.0f} s")
-            bench = Bench(addresses, "cuda" if real else "cpu")
+            device = "cuda" if real else "cpu"
+            bench = Bench(addresses, device)
             driver = Node(api).gpu_node()["status"].get("driverVersion")
             results.facts.update(gpu=bench.default["name"], driver=driver, torch=bench.default["torch"])
             own = shim.start(addresses["default"]) if "start" in options.parts else []
+            own += shim.cpu(addresses["default"], device) if "cpu" in options.parts else []
             own += shim.busy(api, addresses["default"]) if "busy" in options.parts else []
             print(*own, sep="\n")
             measure(bench, rounds, results, real)

@@ -69,7 +69,7 @@ def targets(rows: list[Object]) -> Iterator[Target]:
         ("overhead", "1 busy", "pod", PLAIN, 0.98),
         ("density", "16 busy", DEFAULT, SLICING, 5.8),
         *(("lean", model, DEFAULT, NO_SHIM, 0.92) for model in MODELS),
-        *(("lean", work, DEFAULT, NO_SHIM, 0.98) for work in (*LARGE, "eager")),
+        *(("lean", work, DEFAULT, NO_SHIM, 0.98) for work in LARGE),
         *(("burst", work, BURST, PRIVATE, 0.95) for work in LARGE),
     ]:
         if (table, load, way) in found and (table, load, baseline) in found:

@@ -241,7 +241,7 @@ def lean() -> list[Round]:
         ]
 
     critical, bulk = WorkerGroup(RESNET, 3), WorkerGroup(BULK, 3)
-    small = [trial for model in MODELS for trial in alone(model, Work(model))] + alone("eager", EAGER)
+    small = [trial for model in MODELS for trial in alone(model, Work(model))]
     large = [trial for name, work in LARGE.items() for trial in alone(name, work)]
     together = [beside(DEFAULT, critical, bulk), beside(NO_SHIM, critical.without_shim(), bulk.without_shim())]
     rounds = [(small, 0.15, 12), (large, 0.2, 4), (together, 0.5, 6)]

@@ -1,18 +1,22 @@
-"""The parts that compare no ways of sharing: what the shim adds to a start, and how exact busy time is."""
+"""The parts that compare no ways of sharing: what the shim costs, and how exact busy time is."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from statistics import median
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from statistics import mean, median
 
 from harness import Api, Namespace
 from harness.prometheus import fetch
 from results import Target
 
 from .hosts import Address
-from .workers import Worker
+from .plan import BUSY_TIME, EAGER, LEAN
+from .workers import Worker, WorkerFailed
 
-PARTS = ["start", "busy"]
+PARTS = ["start", "cpu", "busy"]
+PODS = 6
 DUTY_CYCLES = [10, 50, 90]
 PERIOD, SECONDS = 0.037, 12
 
@@ -28,6 +32,28 @@ def start(hosts: list[Address]) -> list[Target]:
 
     times = {"a small program": load_ms("sys", 9), "PyTorch": load_ms("torch", 3)}
     return [Target(f"ms that the shim adds to the start of CUDA in {name}", ms, most=1) for name, ms in times.items()]
+
+
+def cpu(hosts: list[Address], device: str) -> list[Target]:
+    """The speed of a CPU varies by far more than the shim costs, so many processes take turns, request by request."""
+    times: dict[str, list[float]] = {"on": [], "off": []}
+    with ExitStack() as stack:
+        workers = []
+        for host, switch in ((host, switch) for host in hosts[:PODS] for switch in times):
+            order = asdict(EAGER) | {"device": device, "streams": 1, "env": {LEAN: switch, BUSY_TIME: switch}}
+            workers.append((stack.enter_context(closing(Worker(host, order))), times[switch]))
+        for worker, _ in workers:
+            worker.receive()
+        end = time.monotonic() + 2 * SECONDS
+        while time.monotonic() < end:
+            for worker, own in workers:
+                now = time.monotonic()
+                worker.send({"start": now, "is_delayed": False, "end": now + 0.01, "period": 0, "streams": 1})
+                if (answer := worker.receive())["wrong"]:
+                    raise WorkerFailed(answer["wrong"])
+                own += [answered - began for _, began, answered in answer["requests"]]
+    ratio = mean(times["off"]) / mean(times["on"])
+    return [Target("a CPU-bound eager model, against without the shim", ratio, least=0.98)]
 
 
 def _busy_seconds(api: Api) -> list[float]:
