@@ -40,6 +40,47 @@ pub struct Import<'a> {
     is_lazy: bool,
 }
 
+/// Four numbers, a Bloom filter of 64-bit words, the buckets and the chains. Its ranges are of the symbol table's indexes.
+#[derive(Clone, Copy)]
+struct GnuHashTable(*const u32);
+
+impl GnuHashTable {
+    fn word(self, index: usize) -> usize {
+        // SAFETY: the index follows from the table's own numbers, which the loader has relied on too.
+        unsafe { *self.0.add(index) as usize }
+    }
+
+    /// The symbols before it are not in the table.
+    fn first_symbol(self) -> usize {
+        self.word(1)
+    }
+
+    fn buckets(self) -> Range<usize> {
+        let start = 4 + 2 * self.word(2);
+        start..start + self.word(0)
+    }
+
+    /// An empty bucket holds 0. The lowest bit ends a chain.
+    fn chain_from(self, start: usize) -> Range<usize> {
+        if start == 0 || start < self.first_symbol() {
+            return 0..0;
+        }
+        let is_last = |index: &usize| self.word(self.buckets().end + index - self.first_symbol()) & 1 == 1;
+        start..(start..).find(is_last).map_or(start, |last| last + 1)
+    }
+
+    fn chain_of(self, name: &str) -> Range<usize> {
+        let hash = name.bytes().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+        let bucket = (hash as usize).checked_rem(self.buckets().len());
+        self.chain_from(bucket.map_or(0, |bucket| self.word(self.buckets().start + bucket)))
+    }
+
+    fn all(self) -> Range<usize> {
+        let last_chain = self.buckets().map(|bucket| self.word(bucket)).max().unwrap_or(0);
+        self.first_symbol()..self.chain_from(last_chain).end
+    }
+}
+
 unsafe extern "C" {
     fn _dl_find_object(address: *const c_void, result: *mut [u64; 12]) -> c_int;
 }
@@ -105,45 +146,36 @@ impl<'a> File<'a> {
         Some(self.string(self.table(DT_STRTAB)?, self.dynamic(DT_SONAME).next()?))
     }
 
-    /// The address of a function that this file defines, by its GNU hash table.
-    pub fn function(&self, name: &str) -> Option<usize> {
-        let (table, symbols) = (self.table::<u32>(DT_GNU_HASH)?, self.table::<Elf64_Sym>(DT_SYMTAB)?);
-        let strings = self.table(DT_STRTAB)?;
-        let hash = name.bytes().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
-        // SAFETY: as for `string`. The table has four numbers, a Bloom filter of 64-bit words, buckets and chains.
-        let word = |index: usize| unsafe { *table.add(index) } as usize;
-        let (bucket_count, first_symbol, buckets) = (word(0), word(1), 4 + 2 * word(2));
-        let mut index = Some(word(buckets + (hash as usize).checked_rem(bucket_count)?)).filter(|index| *index != 0)?;
-        loop {
+    fn hash_table(&self) -> Option<GnuHashTable> {
+        self.table(DT_GNU_HASH).map(GnuHashTable)
+    }
+
+    /// The names and addresses of the functions that this file defines, among the symbols that `choose` picks.
+    fn functions(&self, choose: impl FnOnce(GnuHashTable) -> Range<usize>) -> impl Iterator<Item = (&'a CStr, usize)> {
+        let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.table(DT_STRTAB));
+        self.hash_table().map_or(0..0, choose).filter_map(move |index| {
+            let (symbols, strings) = tables?;
             // SAFETY: as for `string`.
             let symbol = unsafe { &*symbols.add(index) };
             let is_function = symbol.st_shndx != 0 && symbol.st_info & 0xf == STT_FUNC;
-            if is_function && self.string(strings, symbol.st_name as usize).to_bytes() == name.as_bytes() {
-                return Some(self.0.dlpi_addr.wrapping_add(symbol.st_value) as usize);
-            }
-            // The lowest bit ends a chain.
-            if word(buckets + bucket_count + index.checked_sub(first_symbol)?) & 1 == 1 {
-                return None;
-            }
-            index += 1;
-        }
+            let address = self.0.dlpi_addr.wrapping_add(symbol.st_value) as usize;
+            is_function.then(|| (self.string(strings, symbol.st_name as usize), address))
+        })
+    }
+
+    /// The address of a function that this file defines.
+    pub fn function(&self, name: &str) -> Option<usize> {
+        let mut candidates = self.functions(|table| table.chain_of(name));
+        candidates.find(|(own, _)| own.to_bytes() == name.as_bytes()).map(|(_, address)| address)
     }
 
     /// The names of the functions that this file defines.
     pub fn function_names(&self) -> impl Iterator<Item = &'a CStr> {
-        let tables = self.table::<u32>(DT_GNU_HASH).zip(self.table::<Elf64_Sym>(DT_SYMTAB)).zip(self.table(DT_STRTAB));
-        tables.into_iter().flat_map(move |((table, symbols), strings)| {
-            // SAFETY: as in `function`.
-            let word = |index: usize| unsafe { *table.add(index) } as usize;
-            let (bucket_count, first_symbol, buckets) = (word(0), word(1), 4 + 2 * word(2));
-            let last_chain = (buckets..buckets + bucket_count).map(word).max().filter(|index| *index >= first_symbol);
-            let ends_chain = |index: &usize| word(buckets + bucket_count + index - first_symbol) & 1 == 1;
-            let end = last_chain.and_then(|start| (start..).find(ends_chain)).map_or(0, |last| last + 1);
-            // SAFETY: as for `string`.
-            let symbols = (first_symbol..end).map(move |index| unsafe { &*symbols.add(index) });
-            let functions = symbols.filter(|symbol| symbol.st_shndx != 0 && symbol.st_info & 0xf == STT_FUNC);
-            functions.map(move |symbol| self.string(strings, symbol.st_name as usize))
-        })
+        self.functions(GnuHashTable::all).map(|(name, _)| name)
+    }
+
+    fn is_in_writable_segment(&self, address: usize) -> bool {
+        self.segments(PT_LOAD).any(|(range, header)| range.contains(&address) && header.p_flags & PF_W != 0)
     }
 
     /// Up to `length` bytes of code from `address` on. None if that is not code of this file.
@@ -156,11 +188,9 @@ impl<'a> File<'a> {
 
     /// The word at `address`, if it is in this file's writable data.
     pub fn variable(&self, address: usize) -> Option<&'a AtomicUsize> {
-        let is_writable =
-            self.segments(PT_LOAD).any(|(range, header)| range.contains(&address) && header.p_flags & PF_W != 0);
         let is_relro = self.segments(PT_GNU_RELRO).any(|(range, _)| range.contains(&address));
         // SAFETY: the word is aligned and writable.
-        (is_writable && !is_relro && address.is_multiple_of(size_of::<usize>()))
+        (self.is_in_writable_segment(address) && !is_relro && address.is_multiple_of(size_of::<usize>()))
             .then(|| unsafe { AtomicUsize::from_ptr(address as *mut usize) })
     }
 
@@ -170,8 +200,8 @@ impl<'a> File<'a> {
         found.map_or(&[], |(start, bytes)| unsafe { slice::from_raw_parts(start, bytes / size_of::<Elf64_Rela>()) })
     }
 
-    /// Those whose names begin with one of `prefixes`. PyTorch has some 100,000 relocations, so this first narrows them
-    /// down by the undefined symbols, which come before those in the GNU hash table.
+    /// Those whose names begin with one of `prefixes`. A large library has very many relocations, so this first narrows
+    /// them down by the undefined symbols, which come before those in the GNU hash table.
     pub fn imports(&self, prefixes: &[&str]) -> impl Iterator<Item = Import<'a>> {
         let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.table::<c_char>(DT_STRTAB));
         let wanted_name = move |index: usize| {
@@ -184,9 +214,8 @@ impl<'a> File<'a> {
             (symbol.st_value == 0 && prefixes.iter().any(begins_with))
                 .then(|| self.string(strings, symbol.st_name as usize))
         };
-        // SAFETY: as in `function`. A linker gives 1 or 0 here for a file that defines no symbol.
-        let undefined =
-            self.table::<u32>(DT_GNU_HASH).map(|table| unsafe { *table.add(1) } as usize).filter(|n| *n > 1);
+        // A linker gives 1 or 0 here for a file that defines no symbol.
+        let undefined = self.hash_table().map(GnuHashTable::first_symbol).filter(|count| *count > 1);
         // GNU ld also hashes a program's undefined symbol if the program takes its address.
         // SAFETY: the loader gives a C string, which is empty for the program.
         let is_program = unsafe { *self.0.dlpi_name } == 0;
@@ -218,7 +247,7 @@ impl<'a> File<'a> {
     /// This file is relocated, and `function` can stand in for the import.
     pub unsafe fn bind(&self, import: &Import, function: usize) {
         let address = import.entry.as_ptr().addr();
-        if !self.segments(PT_LOAD).any(|(range, header)| range.contains(&address) && header.p_flags & PF_W != 0) {
+        if !self.is_in_writable_segment(address) {
             return;
         }
         // The loader rounds both ends of the read-only part down.

@@ -48,7 +48,7 @@ extern "C" fn on_load() {
             }
             driver::find_functions(&file);
             is_hooked = hooks::for_activity().install(&file);
-            if is_hooked && wants_burst && burst::is_supported() && hooks::for_graphs().install(&file) {
+            if is_hooked && wants_burst && driver::has_green_contexts() && hooks::for_graphs().install(&file) {
                 burst::start(&file);
             }
             Break(())

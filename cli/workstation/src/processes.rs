@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getpgid, getpgrp, getrlimit, kill_process, setrlimit};
+use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
 
 /// A process can take a while to die in the driver. After this long it is left to do so.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,11 +72,6 @@ pub fn own_program(argument: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("gpushare").arg(argument);
     command
-}
-
-pub fn raise_descriptor_limit() -> std::io::Result<()> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 /// Whether the process is in this one's process group.

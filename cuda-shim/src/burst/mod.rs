@@ -72,10 +72,6 @@ pub struct StreamState {
     backlog: Backlog,
 }
 
-pub fn is_supported() -> bool {
-    driver::has_green_contexts()
-}
-
 pub fn start(libcuda: &File) {
     if let Some(limit) = cap::limit_percent()
         && cap::hide_from(libcuda)

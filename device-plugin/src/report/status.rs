@@ -123,11 +123,11 @@ fn kept(gpu: &Gpu) -> Option<String> {
 }
 
 /// The number of faults in the last hour, and the latest. Until this plugin has seen one, the last plugin's stand.
-fn faults(gpu: &GpuStatus, previous: &GpuNodeStatus, now: Timestamp) -> (u32, Option<Time>) {
+fn faults(gpu: &GpuStatus, old: Option<&Gpu>, now: Timestamp) -> (u32, Option<Time>) {
     if let Some(at) = gpu.last_fault.and_then(|at| Timestamp::try_from(at).ok()) {
         return (gpu.recent_faults, Timestamp::from_second(at.as_second()).ok().map(Time));
     }
-    let Some(old) = previous.gpus.iter().find(|old| old.uuid == gpu.info.uuid) else { return (0, None) };
+    let Some(old) = old else { return (0, None) };
     let is_recent = |at: &Time| now.as_second() - at.0.as_second() < RECENT_FAULT_SECONDS.cast_signed();
     (
         if old.last_fault_time.as_ref().is_some_and(is_recent) { old.recent_faults } else { 0 },
@@ -136,7 +136,8 @@ fn faults(gpu: &GpuStatus, previous: &GpuNodeStatus, now: Timestamp) -> (u32, Op
 }
 
 fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &GpuNodeStatus, now: Timestamp) -> Gpu {
-    let (info, (recent_faults, last_fault_time)) = (&gpu.info, faults(gpu, previous, now));
+    let old = previous.gpus.iter().find(|old| old.uuid == gpu.info.uuid);
+    let (info, (recent_faults, last_fault_time)) = (&gpu.info, faults(gpu, old, now));
     let (standby, allocations): (Vec<_>, Vec<_>) = state.allocations_on(&info.uuid).partition(|held| held.standby);
     let access = Access::of(state, info);
     let tenant = |allocation: &&ContainerAllocation| {
@@ -149,7 +150,7 @@ fn describe(state: &State, gpu: &GpuStatus, default_percent: u32, previous: &Gpu
     let held: u32 = allocations.iter().map(|allocation| allocation.gib.unwrap_or(info.shareable_gib())).sum();
     let usage = allocations.iter().filter(|allocation| allocation.gib.is_some()).filter_map(|h| gpu.usage.get(&h.id()));
     let external_gib = info.gib_lost_to(gpu.external_mib);
-    let utilization = previous.gpus.iter().find(|old| old.uuid == info.uuid).and_then(|old| old.utilization_percent);
+    let utilization = old.and_then(|old| old.utilization_percent);
     Gpu {
         index: info.index,
         uuid: info.uuid.clone(),

@@ -57,6 +57,9 @@ def targets(rows: list[Object]) -> Iterator[Target]:
     """Those that the rows can decide."""
     found = {(row["table"], row["load"], row["way"]): row["shifts"] for row in rows if not wrongs(row)}
 
+    def has(table: str, load: str, *ways: str) -> bool:
+        return all((table, load, way) in found for way in ways)
+
     def speed(table: str, load: str, way: str) -> float:
         return float(found[table, load, way][-1]["per_second"])
 
@@ -72,18 +75,18 @@ def targets(rows: list[Object]) -> Iterator[Target]:
         *(("lean", work, DEFAULT, NO_SHIM, 0.98) for work in LARGE),
         *(("burst", work, BURST, PRIVATE, 0.95) for work in LARGE),
     ]:
-        if (table, load, way) in found and (table, load, baseline) in found:
+        if has(table, load, way, baseline):
             ratio = speed(table, load, way) / speed(table, load, baseline)
             yield Target(f"{load}: {way} against {baseline}", ratio, least=least)
     grid = [(f"density of {model}", f"{count} busy") for model in MODELS for count in (2, 4, 8, 16)]
-    if all((*cell, way) in found for cell in grid for way in (DEFAULT, NVIDIA)):
+    if all(has(*cell, DEFAULT, NVIDIA) for cell in grid):
         ratios = [speed(*cell, DEFAULT) / speed(*cell, NVIDIA) for cell in grid]
         yield Target(f"2 to 16 busy pods against {NVIDIA}: geometric mean", geometric_mean(ratios), least=1)
         yield Target("the worst of those", min(ratios), least=0.83)
-    if all(("lean", "together", way) in found for way in (DEFAULT, NO_SHIM)):
+    if has("lean", "together", DEFAULT, NO_SHIM):
         lean, plain = (found["lean", "together", way][0]["p99_ms"] for way in (DEFAULT, NO_SHIM))
         yield Target(f"p99 beside a bulk pod, against {NO_SHIM}", lean / plain, most=1.1)
-    if all(("burst", "together", way) in found for way in (BURST, DEFAULT, BURST_76, SLICING)):
+    if has("burst", "together", BURST, DEFAULT, BURST_76, SLICING):
         request = {way: found["burst", "together", way][0] for way in (BURST, DEFAULT, BURST_76, SLICING)}
         ratio = request[BURST]["p99_ms"] / request[DEFAULT]["p99_ms"]
         yield Target("p99 beside a pod that bursts, against a fixed cap", ratio, most=1.1)
@@ -98,9 +101,7 @@ def targets(rows: list[Object]) -> Iterator[Target]:
         yield Target(
             "ms from a neighbour's first request to the burst's end", max(overruns) if is_shown else inf, most=50
         )
-    if {("latency", "together", TUNED), ("latency", "together", SLICING), ("latency", "bulk alone", SLICING)} <= set(
-        found
-    ):
+    if has("latency", "together", TUNED, SLICING) and has("latency", "bulk alone", SLICING):
         # Time-slicing cannot keep up, so its queue grows with the window. Its best showing leaves the queue out.
         ours = found["latency", "together", TUNED][0]["p99_ms"]
         theirs = found["latency", "together", SLICING][0]["p99_ms_unqueued"]

@@ -16,7 +16,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::io::Errno;
+use rustix::{
+    io::Errno,
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
 
 use super::{protocol::DaemonStatus, sync::lock};
 use crate::process::PidFd;
@@ -69,6 +72,12 @@ struct PendingClose {
     is_dead: bool,
     since: Instant,
     hold: Duration,
+}
+
+/// Lets this process, and those that it starts, have as many descriptors as the system allows.
+pub fn raise_limit() -> io::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 /// Whether this process may copy the descriptors of that one. It may, if that has exited.

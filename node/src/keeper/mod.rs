@@ -24,10 +24,7 @@ use std::{
 };
 
 use anyhow::Context;
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    process::{Resource, Rlimit, getrlimit, setrlimit},
-};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
@@ -55,8 +52,7 @@ pub fn run(state_dir: StateDir, search: DriverSearch) -> anyhow::Result<()> {
         Ok((lock, state_dir::listen(&state_dir.keeper_socket(), 0o600).context("listening for the plugin")?))
     };
     let (mut node_lock, mut listener) = claim(&state_dir)?;
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).context("raising the descriptor limit")?;
+    descriptors::raise_limit().context("raising the descriptor limit")?;
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
     info!("waiting for the plugin to name the GPUs");
 

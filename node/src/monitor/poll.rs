@@ -158,9 +158,9 @@ impl Monitor {
                 self.running_check = JoinSet::new();
             }
         }
+        // The processes that this poll has killed count too.
         let releasing = self.releasing(&sample, &living, &daemon);
         let has_room = usage::has_room_to_start(&containers, &sample, &releasing);
-        // The processes that this poll has killed count too.
         Some(StartConditions { unhealthy: None, releasing, has_room })
     }
 

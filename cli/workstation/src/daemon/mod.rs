@@ -23,6 +23,7 @@ use std::{
 };
 
 use anyhow::Result;
+use gpushare_node::keeper::descriptors;
 use rustix::process::{geteuid, setsid};
 use tokio::{
     net::UnixListener,
@@ -59,7 +60,7 @@ pub fn serve() -> Result<ExitCode> {
     processes::set_name(c"gpushare-daemon");
     tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr).init();
     // MPS inherits it, and has descriptors for each client.
-    processes::raise_descriptor_limit()?;
+    descriptors::raise_limit()?;
     let listener = net::UnixListener::from(stdin().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(true)?;
     let folder = StateFolder::of_user()?;

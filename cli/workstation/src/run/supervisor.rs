@@ -119,7 +119,7 @@ fn start_and_watch(front: &UnixStream, inherited: Vec<OwnedFd>) -> Result<()> {
     let pid = spawn(&command, environment)?;
     // The command has inherited the process group, the limit and the descriptors. A pipe must close when it has done.
     setsid()?;
-    processes::raise_descriptor_limit()?;
+    descriptors::raise_limit()?;
     // A signal to every process, as from systemd, must leave the command its clean-up and its protection.
     let _ignored = Signals::new(FORWARDED)?;
     drop(inherited);
