@@ -14,7 +14,7 @@ use crate::{
     burst::{self, Work, graphs},
     driver::{
         self, COOPERATIVE, ChildGraphParams, Handle, LEGACY_STREAM, LaunchConfig, PER_THREAD_STREAM, SUCCESS, Status,
-        dispatch::{Hook, Hooks, hooks},
+        dispatch::{Hook, Hooks, enter, hooks},
     },
     streams::{self, queries},
 };
@@ -22,6 +22,7 @@ use crate::{
 type Word = usize;
 
 /// What the handle 0 stands for depends on the function.
+#[inline(always)]
 fn named(function: &str, stream: Handle) -> Handle {
     match stream {
         0 if function.ends_with("_ptsz") => PER_THREAD_STREAM,
@@ -30,18 +31,36 @@ fn named(function: &str, stream: Handle) -> Handle {
     }
 }
 
+/// Between two launches a framework runs so much code that ours has left the CPU's caches. So the usual case, of no
+/// limit to keep and a stream that is known to be busy, calls none of our other functions.
+///
 /// # Safety
 /// `stream` is the program's, for the launch that `work` makes.
+#[inline(always)]
 unsafe fn launch(stream: Handle, work: Work) -> Status {
     // SAFETY: as the caller promises.
     unsafe {
-        let status = burst::launch(stream, work);
-        if status == SUCCESS {
-            streams::on_launch(stream);
-            activity::on_launch();
+        let status = match burst::limit() {
+            Some(limit) => enter(|| burst::launch(stream, work, limit), || work.run_as_it_is()),
+            None => work.run_as_it_is(),
+        };
+        if status == SUCCESS && !streams::awaits_query(stream) {
+            record_launch(stream);
         }
         status
     }
+}
+
+/// # Safety
+/// The program has just launched work on the stream.
+#[cold]
+unsafe fn record_launch(stream: Handle) {
+    let record = || {
+        // SAFETY: as the caller promises.
+        unsafe { streams::on_launch(stream) };
+        activity::on_launch();
+    };
+    enter(record, || ());
 }
 
 /// # Safety
@@ -55,14 +74,14 @@ unsafe fn is_cooperative(config: &LaunchConfig) -> bool {
 #[allow(clippy::too_many_arguments, reason = "the arguments are the driver's")]
 fn launches() -> Vec<Hook> {
     let mut all = Vec::new();
-    all.extend(hooks!(["cuLaunchKernel", "cuLaunchKernel_ptsz"] {
+    all.extend(hooks!(without_enter ["cuLaunchKernel", "cuLaunchKernel_ptsz"] {
         |real, f: Handle, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
          stream: Handle, arguments: Word, extra: Word| {
             let run = |stream| real(f, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra);
             launch(named(NAME, stream), Work::Kernel { as_it_is: &|| run(stream), on_stream: &run })
         }
     }));
-    all.extend(hooks!(["cuLaunchKernelEx", "cuLaunchKernelEx_ptsz"] {
+    all.extend(hooks!(without_enter ["cuLaunchKernelEx", "cuLaunchKernelEx_ptsz"] {
         |real, config: *const LaunchConfig, f: Handle, arguments: Word, extra: Word| {
             let as_it_is = &|| real(config, f, arguments, extra);
             let Some(config) = config.as_ref() else { return as_it_is() };
@@ -71,23 +90,24 @@ fn launches() -> Vec<Hook> {
                 moved.stream = stream;
                 real(&moved, f, arguments, extra)
             };
-            let work = if is_cooperative(config) { Work::Fixed(as_it_is) } else { Work::Kernel { as_it_is, on_stream } };
+            let is_fixed = burst::limit().is_none() || is_cooperative(config);
+            let work = if is_fixed { Work::Fixed(as_it_is) } else { Work::Kernel { as_it_is, on_stream } };
             launch(named(NAME, config.stream), work)
         }
     }));
-    all.extend(hooks!(["cuLaunchCooperativeKernel", "cuLaunchCooperativeKernel_ptsz"] {
+    all.extend(hooks!(without_enter ["cuLaunchCooperativeKernel", "cuLaunchCooperativeKernel_ptsz"] {
         |real, f: Handle, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
          stream: Handle, arguments: Word| {
             launch(named(NAME, stream), Work::Fixed(&|| real(f, gx, gy, gz, bx, by, bz, shared, stream, arguments)))
         }
     }));
-    all.extend(hooks!(["cuLaunch", "cuLaunchGrid", "cuLaunchGridAsync"] {
+    all.extend(hooks!(without_enter ["cuLaunch", "cuLaunchGrid", "cuLaunchGridAsync"] {
         |real, f: Handle, width: Word, height: Word, stream: Handle| {
             let own = if NAME == "cuLaunchGridAsync" { stream } else { 0 };
             launch(named(NAME, own), Work::Fixed(&|| real(f, width, height, stream)))
         }
     }));
-    all.extend(hooks!(["cuGraphLaunch", "cuGraphLaunch_ptsz"] {
+    all.extend(hooks!(without_enter ["cuGraphLaunch", "cuGraphLaunch_ptsz"] {
         |real, executable: Handle, stream: Handle| {
             launch(named(NAME, stream), Work::Graph { executable, run: &|executable| real(executable, stream) })
         }

@@ -172,3 +172,19 @@ def test_top_shows_a_run_that_has_work_as_busy_and_one_that_has_none_as_idle(use
     wait_for(lambda: row(user, busy.run)["busyPercent"] >= 20, "the run to show as busy")
     assert row(user, idle.run)["busyPercent"] == 0
     busy("marker.synchronize()")
+
+
+def test_a_long_kernel_counts_whatever_was_launched_just_before_it(user):
+    short, long = "marker.launch_long(0.001, marker.stream)", "marker.launch_long(8, marker.stream)"
+    programs = [
+        f"{short}, {long}",
+        f"{short}, __import__('time').sleep(0.2), {long}",
+        f"marker.launch_long(0.001), {long}",
+        f"{short}, marker.launch_long(8)",
+        f"{short}, call('cuStreamDestroy_v2', marker.stream), marker.prepare(), {long}",
+    ]
+    tenants = {program: Tenant(user) for program in programs}
+    for program, tenant in tenants.items():
+        tenant(program)
+    for program, tenant in tenants.items():
+        wait_for(lambda run=tenant.run: row(user, run)["busyPercent"] >= 20, f"{program} to count")

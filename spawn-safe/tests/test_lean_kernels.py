@@ -7,7 +7,7 @@ import pytest
 from cublas import stand_in
 from sandbox import BUILT, with_lean_kernels
 
-LEAN = 16
+LEAN = 8
 both_routes = pytest.mark.parametrize("route", ["linked", "lookup"])
 
 
@@ -37,6 +37,7 @@ def test_a_small_product_gets_the_target_and_a_large_one_does_not(check, route):
         assert function(batches=10**6) == (0 if "B" in arguments else {LEAN}), function.name
         takes_fp16 = "T" in arguments or "Hgemm" in function.name
         assert function(512, 512, 512) == (32 if takes_fp16 else 0), function.name
+        assert function(256, 256, 256) == ({LEAN} if takes_fp16 else 16), function.name
     """
     check(program, route)
 

@@ -63,17 +63,27 @@ def run_program(own, build):
 
 @pytest.mark.parametrize("flags", ["-Wl,-z,lazy", "-Wl,-z,now,-z,relro", "-fno-plt", "-fno-pie -no-pie"])
 def test_lookups_find_the_same_and_a_product_gets_the_target(run_program, flags):
-    assert run_program(*flags.split()) == LOOKUPS + "16"
+    assert run_program(*flags.split()) == LOOKUPS + "8"
+
+
+@pytest.mark.parametrize("without_plt", ["cublasHgemm", "cublasSgemm_v2", "cublasHgemm cublasSgemm_v2"])
+def test_a_library_is_covered_if_only_some_of_its_calls_go_through_the_plt(own, build, without_plt):
+    declarations = "".join(f"int {name}() __attribute__((noplt));" for name in without_plt.split())
+    other = "int other(void) { long handle = 0; return cublasSgemm_v2(&handle, 0, 0, 8, 8, 8) ? -1 : last_target(); }"
+    build("libmixed.so", f"{declarations} int cublasSgemm_v2(); {PRODUCT} {other}")
+    main = f'int product(), other(); int main(void) {{ {START_CUDA} printf("%d %d", product(), other()); }}'
+    build("program", main, "-L.", "-lmixed")
+    assert with_lean_kernels(own, "./program") == "8 8"
 
 
 def test_a_program_whose_own_stub_is_the_address_of_dlsym_works(run_program):
-    assert run_program("-fno-pie", "-no-pie", more="void *address(void) { return dlsym; }") == LOOKUPS + "16"
+    assert run_program("-fno-pie", "-no-pie", more="void *address(void) { return dlsym; }") == LOOKUPS + "8"
 
 
 def test_a_program_with_a_sanitizer_works(run_program):
     # AddressSanitizer objects to any preloaded library.
     output = run_program("-fsanitize=address", ASAN_OPTIONS="verify_asan_link_order=0:detect_leaks=0")
-    assert output == LOOKUPS + "16"
+    assert output == LOOKUPS + "8"
 
 
 def test_another_librarys_hooks_keep_their_callers(run_program, build):
@@ -96,7 +106,7 @@ def test_threads_can_load_use_and_unload_libraries_at_once(own, build):
       for (int round = 0; round < 300; round++) {{
         void *library = dlopen(path, RTLD_LAZY);
         int target = ((int (*)(void))dlsym(library, "product"))();
-        if (target != 16) printf("%d ", target);
+        if (target != 8) printf("%d ", target);
         dlclose(library);
       }}
       return 0;
@@ -151,7 +161,7 @@ def test_cublas_can_be_unloaded_and_loaded_again_and_a_plugins_own_hook_keeps_it
     """
     build("program", program)
     lines = with_lean_kernels(own, "./program").splitlines()
-    assert lines == [f"{target} ./missing.so (nil)" for target in (16, -1, 16)]
+    assert lines == [f"{target} ./missing.so (nil)" for target in (8, -1, 8)]
 
 
 def test_an_allocator_and_an_ifunc_resolver_can_look_symbols_up(own, build):

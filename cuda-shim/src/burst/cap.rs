@@ -24,11 +24,13 @@ pub fn limit_percent() -> Option<u32> {
 /// Redirects the driver's calls to `getenv`. Returns whether it could.
 pub fn hide_from(libcuda: &File) -> bool {
     let ours = getenv as *const () as usize;
-    libcuda.imports(&["getenv"]).filter(|import| import.name == c"getenv").fold(false, |is_bound, import| {
+    let mut is_bound = false;
+    libcuda.visit_imports(["getenv\0"], |import| {
         // SAFETY: the driver is running, so it is relocated, and the replacement has the type of `getenv`.
         unsafe { libcuda.bind(&import, ours) };
-        is_bound || libcuda.binding(&import) == Some(ours)
-    })
+        is_bound |= libcuda.binding(&import) == Some(ours);
+    });
+    is_bound
 }
 
 unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {

@@ -57,7 +57,8 @@ pub enum Work<'a> {
 }
 
 impl Work<'_> {
-    fn run_as_it_is(self) -> Status {
+    #[inline(always)]
+    pub fn run_as_it_is(self) -> Status {
         match self {
             Self::Kernel { as_it_is, .. } | Self::Fixed(as_it_is) => as_it_is(),
             Self::Graph { executable, run } => run(executable),
@@ -78,6 +79,12 @@ pub fn start(libcuda: &File) {
     {
         LIMIT_PERCENT.get_or_init(|| limit);
     }
+}
+
+/// The percentage that launches must be kept to, outside a burst.
+#[inline]
+pub fn limit() -> Option<u32> {
+    LIMIT_PERCENT.get().copied().filter(|limit| *limit < NO_LIMIT)
 }
 
 /// What the node is told first.
@@ -119,12 +126,11 @@ pub fn has_partition_in(context: Handle) -> bool {
 
 /// # Safety
 /// `handle` is the stream that the program has passed for `work`.
-pub unsafe fn launch(handle: Handle, work: Work) -> Status {
+pub unsafe fn launch(handle: Handle, work: Work, limit: u32) -> Status {
     // SAFETY: as the caller promises.
     unsafe {
         // What is being captured does not run now.
-        let limit = LIMIT_PERCENT.get().filter(|limit| **limit < NO_LIMIT && !streams::is_capturing(handle));
-        let Some((&limit, Ok(stream))) = limit.map(|limit| (limit, streams::get(handle))) else {
+        let Some(Ok(stream)) = (!streams::is_capturing(handle)).then(|| streams::get(handle)) else {
             return work.run_as_it_is();
         };
         let StreamState { confined, backlog } = &mut *lock(&stream.burst);

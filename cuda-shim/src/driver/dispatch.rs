@@ -82,10 +82,16 @@ pub fn enter<T>(hooked: impl FnOnce() -> T, original: impl FnOnce() -> T) -> T {
 }
 
 /// `hooks!([names] { |real, arguments| body })` makes a hook for each name. In the body, `real` is the driver's
-/// function and `NAME` its name.
+/// function and `NAME` its name. The body runs within [`enter`], unless `without_enter` comes before the names.
 macro_rules! hooks {
     ([$($name:literal),+] $closure:tt) => { [$(hooks!(@one $name $closure)),+] };
-    (@one $name:literal { |$real:ident, $($argument:ident: $type:ty),+| $body:expr }) => {{
+    (without_enter [$($name:literal),+] $closure:tt) => { [$(hooks!(@bare $name $closure)),+] };
+    (@one $name:literal { |$real:ident, $($argument:ident: $type:ty),+| $body:expr }) => {
+        hooks!(@bare $name {
+            |$real, $($argument: $type),+| $crate::driver::dispatch::enter(|| $body, || $real($($argument),+))
+        })
+    };
+    (@bare $name:literal { |$real:ident, $($argument:ident: $type:ty),+| $body:expr }) => {{
         use std::sync::atomic::{AtomicUsize, Ordering};
         use $crate::driver::{Status, dispatch};
 
@@ -96,7 +102,7 @@ macro_rules! hooks {
             // SAFETY: `install` has stored the original, and the arguments are the program's, for this very function.
             unsafe {
                 let $real = std::mem::transmute::<usize, Function>(ORIGINAL.load(Ordering::Acquire));
-                dispatch::enter(|| $body, || $real($($argument),+))
+                $body
             }
         }
         dispatch::Hook { name: NAME, original: &ORIGINAL, replacement: replacement as *const () as usize }

@@ -104,7 +104,8 @@ macro_rules! functions {
             $(address::$name.store(libcuda.function(stringify!($name)).unwrap_or(0), Ordering::Release);)*
         }
 
-        $(pub unsafe fn $name($($argument: $type),*) -> Result {
+        $(#[inline]
+        pub unsafe fn $name($($argument: $type),*) -> Result {
             type Function = Option<unsafe extern "C" fn($($type),*) -> Status>;
             // SAFETY: the type is that of cuda.h, and the caller vouches for the arguments.
             unsafe {

@@ -9,6 +9,7 @@
 
 use std::{
     arch::naked_asm,
+    cell::OnceCell,
     ffi::{CStr, c_char, c_void},
     ops::ControlFlow::{Break, Continue},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -95,13 +96,13 @@ fn redirect_from(start: u64) -> u64 {
     device::find_real();
     cublas::find_real();
     cublas_lt::find_real();
-    let mut place = 0;
+    let (mut place, only_dlsym) = (0, OnceCell::new());
     elf::visit_files(|file| {
         if place >= start {
             if !file.is_relocated() {
                 return Break(());
             }
-            redirect(&file);
+            redirect(&file, &only_dlsym);
         }
         place += 1;
         Continue(())
@@ -109,20 +110,22 @@ fn redirect_from(start: u64) -> u64 {
     place
 }
 
-fn redirect(file: &File) {
+/// `only_dlsym` keeps `only_definition("dlsym")`, which many files need.
+fn redirect(file: &File, only_dlsym: &OnceCell<Option<usize>>) {
     // cuBLAS calls cuBLASLt, for products whose target has been decided.
     let is_cublas = file.soname().is_some_and(|name| name.to_bytes().starts_with(b"libcublas"));
     if is_cublas || file.contains(redirect as *const () as usize) {
         return;
     }
-    for import in file.imports(&["cublas", "dlsym"]) {
-        if let Some(replacement) = replacement(import.name)
-            && file.binding(&import).or_else(|| only_definition(replacement.name)) == Some(replacement.real)
-        {
+    file.visit_imports(["cublas", "dlsym"], |import| {
+        let Some(replacement) = replacement(import.name) else { return };
+        let find = || only_definition(replacement.name);
+        let if_unbound = || if replacement.name == "dlsym" { *only_dlsym.get_or_init(find) } else { find() };
+        if file.binding(&import).or_else(if_unbound) == Some(replacement.real) {
             // SAFETY: the file is relocated, and a replacement has the type of the real function.
             unsafe { file.bind(&import, replacement.ours) };
         }
-    }
+    });
 }
 
 /// Where the loader is sure to bind a call, whatever the caller's scope.

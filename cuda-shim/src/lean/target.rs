@@ -1,6 +1,7 @@
 //! Decides a product's SM count target, from its shape and type alone, so that a process's answers repeat.
 
 /// The targets of a small product. Under a compute cap of 18 to 28 SMs cuBLAS gives wrong results, so avoid those.
+const TINY_SMS: i32 = 8;
 const LEAN_SMS: i32 = 16;
 const WIDE_SMS: i32 = 32;
 
@@ -12,6 +13,8 @@ const CHECKED_VERSIONS: [[i32; 3]; 1] = [[13, 1, 0]];
 const MAX_OPERATIONS_16_BIT: f64 = 6e8;
 const MAX_OPERATIONS_32_BIT: f64 = 6e7;
 const MAX_BYTES: f64 = (8 << 20) as f64;
+/// A product with an eighth of that work and memory loses little on half as many SMs.
+const TINY_PART: f64 = 0.125;
 /// A product with this much work and this large a result is slowed down by [`LEAN_SMS`], and uses more of them well.
 const MIN_WIDE_OPERATIONS: f64 = 2.5e8;
 const MIN_WIDE_RESULT: f64 = (1 << 18) as f64;
@@ -41,9 +44,14 @@ impl Product {
         };
         let [m, n, k, batches] = [self.m, self.n, self.k, self.batches].map(|size| size as f64);
         let (operations, result) = (2.0 * m * n * k * batches, m * n * batches);
-        let is_small = operations <= max_operations && (m * k + k * n + m * n) * batches * bytes_each <= MAX_BYTES;
-        let target = if operations >= MIN_WIDE_OPERATIONS && result >= MIN_WIDE_RESULT { WIDE_SMS } else { LEAN_SMS };
-        (is_small && target < usable_sms).then_some(target)
+        let bytes = (m * k + k * n + m * n) * batches * bytes_each;
+        let target = match f64::max(operations / max_operations, bytes / MAX_BYTES) {
+            ..=TINY_PART => TINY_SMS,
+            ..=1.0 if operations >= MIN_WIDE_OPERATIONS && result >= MIN_WIDE_RESULT => WIDE_SMS,
+            ..=1.0 => LEAN_SMS,
+            _ => return None,
+        };
+        (target < usable_sms).then_some(target)
     }
 }
 
@@ -65,6 +73,8 @@ mod tests {
         for (what, data_type, [m, n, k, batches], target) in [
             ("an encoder's layer for one sentence", FP16, [2048, 128, 512, 1], Some(32)),
             ("its next layer, with a smaller result", FP16, [512, 128, 2048, 1], Some(16)),
+            ("its smallest layer", FP16, [512, 128, 512, 1], Some(8)),
+            ("as little work, with more to read", FP16, [768, 1, 768, 1], Some(16)),
             ("a convolution with a large result and little work", FP16, [256, 3136, 64, 1], Some(16)),
             ("the first in bf16", BF16, [2048, 128, 512, 1], Some(32)),
             ("in fp32, which is slower", FP32, [2048, 128, 512, 1], None),

@@ -6,7 +6,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
 };
 
@@ -25,12 +25,23 @@ pub struct StreamId {
 }
 
 impl StreamId {
+    #[inline]
     fn of(handle: Handle) -> Self {
         // SAFETY: neither call has a precondition.
         unsafe {
             let current = || output(|context| driver::cuCtxGetCurrent(context)).unwrap_or(0);
             let context = if handle <= PER_THREAD_STREAM { current() } else { 0 };
             Self { handle, context, thread: if handle == PER_THREAD_STREAM { libc::pthread_self() } else { 0 } }
+        }
+    }
+
+    /// An address that no other stream has: its own, or its context's if it is the legacy stream. Otherwise 0.
+    #[inline]
+    fn address(self) -> usize {
+        match self.handle {
+            LEGACY_STREAM => self.context,
+            PER_THREAD_STREAM => 0,
+            handle => handle,
         }
     }
 }
@@ -90,6 +101,7 @@ impl Stream {
         if !self.may_have_work.swap(false, SeqCst) {
             return false;
         }
+        AWAITS_QUERY.store(NO_STREAM, SeqCst);
         // SAFETY: as the caller promises.
         let answer = unsafe {
             driver::in_context(self.owners.parent, || match &self.last_launch {
@@ -102,7 +114,24 @@ impl Stream {
     }
 }
 
+impl Drop for Stream {
+    fn drop(&mut self) {
+        AWAITS_QUERY.store(NO_STREAM, SeqCst);
+    }
+}
+
 static STREAMS: Mutex<BTreeMap<StreamId, Arc<Stream>>> = Mutex::new(BTreeMap::new());
+
+/// The address of the last stream that was given work. It is set before `may_have_work` is, and is cleared between that
+/// flag and the query. So a query of the stream follows any launch after which it is still set.
+static AWAITS_QUERY: AtomicUsize = AtomicUsize::new(NO_STREAM);
+const NO_STREAM: usize = usize::MAX;
+
+/// Whether a query will find the work that has just been launched, even if the launch is not recorded.
+#[inline]
+pub fn awaits_query(handle: Handle) -> bool {
+    StreamId::of(handle).address() == AWAITS_QUERY.load(SeqCst)
+}
 
 /// # Safety
 /// `handle` is a stream that the program is launching on.
@@ -145,8 +174,10 @@ pub unsafe fn on_launch(handle: Handle) {
     // SAFETY: as the caller promises.
     unsafe {
         let Ok(stream) = get(handle) else { return };
-        if let Some(event) = stream.last_launch.as_ref().filter(|_| !is_capturing(handle)) {
-            let _ = event.record(handle);
+        match &stream.last_launch {
+            Some(event) if !is_capturing(handle) => drop(event.record(handle)),
+            Some(_) => {}
+            None => AWAITS_QUERY.store(stream.id.address(), SeqCst),
         }
         stream.may_have_work.store(true, SeqCst);
     }

@@ -130,6 +130,8 @@ def work(model: models.Model, order: Message, line: TextIO) -> None:
         identity = Gpu().identify()
         lanes = load(model, order)
         gc.disable()
+        if order.get("pinned"):
+            os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         settings = {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "GPUSHARE_LEAN"))}
         answer(**identity, settings=settings, torch=torch.__version__)
         wrong = ""

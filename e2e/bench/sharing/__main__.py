@@ -45,7 +45,7 @@ def main() -> int:
     pods = {share: max((plan.pods_needed(round, share) for round in rounds), default=0) for share in plan.SHARES}
     # A rehearsal puts all of a share's workers into one pod.
     pods, memory = (pods, None) if real else ({share: min(count, 1) for share, count in pods.items()}, "8Gi")
-    pods["default"] = max(pods["default"], shim.PODS if real else len(shim.DUTY_CYCLES))
+    pods["default"] = max(pods["default"], shim.PODS if real and "cpu" in options.parts else len(shim.DUTY_CYCLES))
     try:
         with hosts.started(ns, pods, memory) as addresses:
             print(f"{len(ns.pods())} pods are ready after {results.elapsed():.0f} s")

@@ -1,11 +1,12 @@
 """The parts that compare no ways of sharing: what the shim costs, and how exact busy time is."""
 
+import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from statistics import mean, median
+from statistics import geometric_mean, mean, median, stdev
 
 from harness import Api, Namespace
 from harness.prometheus import fetch
@@ -16,7 +17,7 @@ from .plan import BUSY_TIME, EAGER, LEAN
 from .workers import Worker, WorkerFailed
 
 PARTS = ["start", "cpu", "busy"]
-PODS = 6
+PODS, GENERATIONS = 6, 5
 DUTY_CYCLES = [10, 50, 90]
 PERIOD, SECONDS = 0.037, 12
 
@@ -30,30 +31,43 @@ def start(hosts: list[Address]) -> list[Target]:
     def load_ms(module: str, repeats: int) -> float:
         return median(_ask(hosts[0], "load_ms_after_importing", module) for _ in range(repeats))
 
-    times = {"a small program": load_ms("sys", 9), "PyTorch": load_ms("torch", 3)}
+    times = {"a small program": load_ms("sys", 9), "PyTorch": load_ms("torch", 5)}
     return [Target(f"ms that the shim adds to the start of CUDA in {name}", ms, most=1) for name, ms in times.items()]
 
 
-def cpu(hosts: list[Address], device: str) -> list[Target]:
-    """The speed of a CPU varies by far more than the shim costs, so many processes take turns, request by request."""
-    times: dict[str, list[float]] = {"on": [], "off": []}
+def _eager_ratios(hosts: list[Address], device: str) -> list[float]:
+    """For each host, the speed of a process with the shim against that of one without."""
     with ExitStack() as stack:
-        workers = []
-        for host, switch in ((host, switch) for host in hosts[:PODS] for switch in times):
+
+        def start_worker(host: Address, switch: str) -> Worker:
             order = asdict(EAGER) | {"device": device, "streams": 1, "env": {LEAN: switch, BUSY_TIME: switch}}
-            workers.append((stack.enter_context(closing(Worker(host, order))), times[switch]))
-        for worker, _ in workers:
+            return stack.enter_context(closing(Worker(host, order | {"pinned": True})))
+
+        pairs = [(start_worker(host, "on"), start_worker(host, "off")) for host in hosts]
+        times: dict[Worker, list[float]] = {worker: [] for pair in pairs for worker in pair}
+        for worker in times:
             worker.receive()
-        end = time.monotonic() + 2 * SECONDS
+        end = time.monotonic() + SECONDS
         while time.monotonic() < end:
-            for worker, own in workers:
+            for worker in (worker for pair in pairs for worker in random.sample(pair, 2)):
                 now = time.monotonic()
                 worker.send({"start": now, "is_delayed": False, "end": now + 0.01, "period": 0, "streams": 1})
                 if (answer := worker.receive())["wrong"]:
                     raise WorkerFailed(answer["wrong"])
-                own += [answered - began for _, began, answered in answer["requests"]]
-    ratio = mean(times["off"]) / mean(times["on"])
-    return [Target("a CPU-bound eager model, against without the shim", ratio, least=0.98)]
+                times[worker] += [answered - began for _, began, answered in answer["requests"]]
+    return [mean(times[off]) / mean(times[on]) for on, off in pairs]
+
+
+def cpu(hosts: list[Address], device: str) -> list[Target]:
+    """Cores, processes and moments differ by more than the shim costs, so many processes take turns on one core."""
+    ratios: list[float] = []
+    for _ in range(GENERATIONS):
+        ratios += _eager_ratios(hosts[:PODS], device)
+        # The shares have no room for the next processes until the keeper has let go of these.
+        time.sleep(2)
+    error = stdev(ratios) / len(ratios) ** 0.5
+    what = f"a CPU-bound eager model, against without the shim (standard error {error:.3f})"
+    return [Target(what, geometric_mean(ratios), least=0.98)]
 
 
 def _busy_seconds(api: Api) -> list[float]:

@@ -1,15 +1,17 @@
 //! Reads the files that the dynamic loader has loaded, and writes their entries in the global offset table (GOT).
 
+mod symbols;
+
 use std::{
-    ffi::{CStr, c_char, c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     ops::{ControlFlow, Range},
     slice,
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-use libc::{
-    Elf64_Phdr, Elf64_Rela, Elf64_Sym, PF_R, PF_W, PF_X, PROT_READ, PROT_WRITE, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD,
-};
+use libc::{Elf64_Phdr, Elf64_Rela, PF_R, PF_W, PF_X, PROT_READ, PROT_WRITE, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD};
+
+use self::symbols::{GnuHashTable, Symbols};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
@@ -22,7 +24,6 @@ const DT_GNU_HASH: usize = 0x6fff_fef5;
 const DT_RELACOUNT: usize = 0x6fff_fff9;
 const R_X86_64_GLOB_DAT: u32 = 6;
 const R_X86_64_JUMP_SLOT: u32 = 7;
-const STT_FUNC: u8 = 2;
 const PAGE: usize = 4096;
 
 /// How many files the process has loaded and unloaded so far.
@@ -38,47 +39,6 @@ pub struct Import<'a> {
     pub name: &'a CStr,
     entry: &'a AtomicUsize,
     is_lazy: bool,
-}
-
-/// Four numbers, a Bloom filter of 64-bit words, the buckets and the chains. Its ranges are of the symbol table's indexes.
-#[derive(Clone, Copy)]
-struct GnuHashTable(*const u32);
-
-impl GnuHashTable {
-    fn word(self, index: usize) -> usize {
-        // SAFETY: the index follows from the table's own numbers, which the loader has relied on too.
-        unsafe { *self.0.add(index) as usize }
-    }
-
-    /// The symbols before it are not in the table.
-    fn first_symbol(self) -> usize {
-        self.word(1)
-    }
-
-    fn buckets(self) -> Range<usize> {
-        let start = 4 + 2 * self.word(2);
-        start..start + self.word(0)
-    }
-
-    /// An empty bucket holds 0. The lowest bit ends a chain.
-    fn chain_from(self, start: usize) -> Range<usize> {
-        if start == 0 || start < self.first_symbol() {
-            return 0..0;
-        }
-        let is_last = |index: &usize| self.word(self.buckets().end + index - self.first_symbol()) & 1 == 1;
-        start..(start..).find(is_last).map_or(start, |last| last + 1)
-    }
-
-    fn chain_of(self, name: &str) -> Range<usize> {
-        let hash = name.bytes().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
-        let bucket = (hash as usize).checked_rem(self.buckets().len());
-        self.chain_from(bucket.map_or(0, |bucket| self.word(self.buckets().start + bucket)))
-    }
-
-    fn all(self) -> Range<usize> {
-        let last_chain = self.buckets().map(|bucket| self.word(bucket)).max().unwrap_or(0);
-        self.first_symbol()..self.chain_from(last_chain).end
-    }
 }
 
 unsafe extern "C" {
@@ -137,41 +97,32 @@ impl<'a> File<'a> {
         self.dynamic(tag).next().filter(|address| self.contains(*address)).map(|address| address as *const T)
     }
 
-    fn string(&self, strings: *const c_char, offset: usize) -> &'a CStr {
-        // SAFETY: the offset is from this file's own tables, which the loader has relied on too.
-        unsafe { CStr::from_ptr(strings.add(offset)) }
-    }
-
     pub fn soname(&self) -> Option<&'a CStr> {
-        Some(self.string(self.table(DT_STRTAB)?, self.dynamic(DT_SONAME).next()?))
+        Some(self.symbols()?.string(self.dynamic(DT_SONAME).next()?))
     }
 
     fn hash_table(&self) -> Option<GnuHashTable> {
         self.table(DT_GNU_HASH).map(GnuHashTable)
     }
 
-    /// The names and addresses of the functions that this file defines, among the symbols that `choose` picks.
-    fn functions(&self, choose: impl FnOnce(GnuHashTable) -> Range<usize>) -> impl Iterator<Item = (&'a CStr, usize)> {
-        let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.table(DT_STRTAB));
-        self.hash_table().map_or(0..0, choose).filter_map(move |index| {
-            let (symbols, strings) = tables?;
-            // SAFETY: as for `string`.
-            let symbol = unsafe { &*symbols.add(index) };
-            let is_function = symbol.st_shndx != 0 && symbol.st_info & 0xf == STT_FUNC;
-            let address = self.0.dlpi_addr.wrapping_add(symbol.st_value) as usize;
-            is_function.then(|| (self.string(strings, symbol.st_name as usize), address))
-        })
+    fn symbols(&self) -> Option<Symbols<'a>> {
+        Some(Symbols::new(self.table(DT_SYMTAB)?, self.table(DT_STRTAB)?))
     }
 
     /// The address of a function that this file defines.
     pub fn function(&self, name: &str) -> Option<usize> {
-        let mut candidates = self.functions(|table| table.chain_of(name));
-        candidates.find(|(own, _)| own.to_bytes() == name.as_bytes()).map(|(_, address)| address)
+        self.hash_table()?.candidates(name).find_map(|index| {
+            let symbols = self.symbols()?;
+            (symbols.is_defined_function(index) && symbols.name(index).to_bytes() == name.as_bytes())
+                .then(|| self.0.dlpi_addr.wrapping_add(symbols.get(index).st_value) as usize)
+        })
     }
 
     /// The names of the functions that this file defines.
     pub fn function_names(&self) -> impl Iterator<Item = &'a CStr> {
-        self.functions(GnuHashTable::all).map(|(name, _)| name)
+        self.hash_table().zip(self.symbols()).into_iter().flat_map(|(table, symbols)| {
+            table.all().filter(move |index| symbols.is_defined_function(*index)).map(move |index| symbols.name(index))
+        })
     }
 
     fn is_in_writable_segment(&self, address: usize) -> bool {
@@ -196,46 +147,50 @@ impl<'a> File<'a> {
 
     fn relocations(&self, table: usize, size: usize) -> &'a [Elf64_Rela] {
         let found = self.table(table).zip(self.dynamic(size).next());
-        // SAFETY: as for `string`.
+        // SAFETY: the address and size are from this file's own tables, which the loader has relied on too.
         found.map_or(&[], |(start, bytes)| unsafe { slice::from_raw_parts(start, bytes / size_of::<Elf64_Rela>()) })
     }
 
-    /// Those whose names begin with one of `prefixes`. A large library has very many relocations, so this first narrows
-    /// them down by the undefined symbols, which come before those in the GNU hash table.
-    pub fn imports(&self, prefixes: &[&str]) -> impl Iterator<Item = Import<'a>> {
-        let tables = self.table::<Elf64_Sym>(DT_SYMTAB).zip(self.table::<c_char>(DT_STRTAB));
-        let wanted_name = move |index: usize| {
-            let (symbols, strings) = tables?;
-            // SAFETY: as for `string`. A comparison ends at the string's end, where the bytes differ.
-            let (symbol, byte) = unsafe { (&*symbols.add(index), |at| *strings.add(at) as u8) };
-            let begins_with =
-                |prefix: &&str| (symbol.st_name as usize..).zip(prefix.bytes()).all(|(at, b)| byte(at) == b);
-            // `st_value` is set if this file defines the function, or if its PLT entry is the function's address for all.
-            (symbol.st_value == 0 && prefixes.iter().any(begins_with))
-                .then(|| self.string(strings, symbol.st_name as usize))
-        };
-        // A linker gives 1 or 0 here for a file that defines no symbol.
-        let undefined = self.hash_table().map(GnuHashTable::first_symbol).filter(|count| *count > 1);
+    /// The range of the symbol table's indexes in which the undefined symbols lie, if that is known.
+    fn undefined_symbols(&self) -> Option<Range<usize>> {
         // GNU ld also hashes a program's undefined symbol if the program takes its address.
         // SAFETY: the loader gives a C string, which is empty for the program.
         let is_program = unsafe { *self.0.dlpi_name } == 0;
-        let candidates = undefined.filter(|_| !is_program).map_or(1..usize::MAX, |count| {
-            let mut wanted = (1..count).filter(|index| wanted_name(*index).is_some());
-            wanted.next().map_or(0..0, |first| first..wanted.next_back().unwrap_or(first) + 1)
+        // They come before those in the hash table. A linker gives 1 or 0 here for a file that defines no symbol.
+        Some(1..self.hash_table()?.first_symbol()).filter(|range| !range.is_empty() && !is_program)
+    }
+
+    /// Visits those whose names begin with one of `prefixes`.
+    ///
+    /// A large library has megabytes of relocations, so this stops once it has found an entry of the PLT for each such
+    /// symbol. It may then miss a second entry, which a linker can make where the function's address is taken.
+    #[inline(always)]
+    pub fn visit_imports<const N: usize>(&self, prefixes: [&str; N], mut visit: impl FnMut(Import<'a>)) {
+        let Some(symbols) = self.symbols() else { return };
+        // `st_value` is set if this file defines the function, or if its PLT entry is the function's address for all.
+        let is_wanted = |index: &usize| symbols.get(*index).st_value == 0 && symbols.begins_with(*index, prefixes);
+        let (candidates, mut missing) = self.undefined_symbols().map_or((1..usize::MAX, usize::MAX), |undefined| {
+            let widen = |(range, count): (Range<usize>, _), index| (range.start.min(index)..index + 1, count + 1);
+            symbols.prefetching(undefined.clone()).filter(is_wanted).fold((undefined.end..0, 0), widen)
         });
-        // A large library has millions of relative relocations. They come first.
+        // Most of the others are relative. Those come first.
         let relative = self.dynamic(DT_RELACOUNT).next().unwrap_or(0);
         let others = self.relocations(DT_RELA, DT_RELASZ).get(relative..).unwrap_or_default();
-        let tables = [others, self.relocations(DT_JMPREL, DT_PLTRELSZ)];
-        let relocations = (!candidates.is_empty()).then_some(tables).into_iter().flatten().flatten();
-        relocations.filter_map(move |relocation| {
-            let (kind, index) = (relocation.r_info as u32, (relocation.r_info >> 32) as usize);
-            (candidates.contains(&index) && matches!(kind, R_X86_64_GLOB_DAT | R_X86_64_JUMP_SLOT)).then_some(())?;
-            let address = self.0.dlpi_addr.wrapping_add(relocation.r_offset) as *mut usize;
-            // SAFETY: a GOT entry is an aligned word.
-            let entry = unsafe { AtomicUsize::from_ptr(address) };
-            Some(Import { name: wanted_name(index)?, entry, is_lazy: kind == R_X86_64_JUMP_SLOT })
-        })
+        let tables = [(self.relocations(DT_JMPREL, DT_PLTRELSZ), R_X86_64_JUMP_SLOT), (others, R_X86_64_GLOB_DAT)];
+        for (relocations, kind) in tables {
+            let index = |relocation: &Elf64_Rela| (relocation.r_info >> 32) as usize;
+            let wanted = relocations.iter().filter(|each| {
+                candidates.contains(&index(each)) && each.r_info as u32 == kind && is_wanted(&index(each))
+            });
+            let is_lazy = kind == R_X86_64_JUMP_SLOT;
+            for relocation in wanted.take(if is_lazy || missing == 0 { missing } else { usize::MAX }) {
+                let address = self.0.dlpi_addr.wrapping_add(relocation.r_offset) as *mut usize;
+                // SAFETY: a GOT entry is an aligned word.
+                let entry = unsafe { AtomicUsize::from_ptr(address) };
+                visit(Import { name: symbols.name(index(relocation)), entry, is_lazy });
+                missing -= usize::from(is_lazy);
+            }
+        }
     }
 
     /// Where the import leads, or None if the loader will bind it at its first call.
