@@ -32,7 +32,7 @@ fn named(function: &str, stream: Handle) -> Handle {
 }
 
 /// Between two launches a framework runs so much code that ours has left the CPU's caches. So the usual case, of no
-/// limit to keep and a stream that is known to be busy, calls none of our other functions.
+/// limit to keep and a stream that already awaits a query, calls none of our other functions.
 ///
 /// # Safety
 /// `stream` is the program's, for the launch that `work` makes.

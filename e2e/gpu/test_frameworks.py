@@ -51,6 +51,7 @@ def check(pod, figures):
     assert all(error < TOLERANCE for each in errors.values() for error in each), errors
     assert not any(errors["products.cu"] + errors["ordering.cu"])
     assert [name for name, report in reports.items() if report["lean"]] == WITH_CUBLAS
+    assert {target for report in reports.values() for target in report["lean"]} == {8, 16, 32}
     return max(map(int, reports["ordering.cu"]["errors"].split()))
 
 
@@ -68,7 +69,7 @@ def test_frameworks_are_right_by_default_and_within_a_bursts_limit(ns, start, fi
     check(default, figures)
     assert check(confined, figures) == 56
     assert not confined.events("ComputeLimitExceeded")
-    assert off.wait_phase("Succeeded").report()["eager"]["lean"] == 0
+    assert off.wait_phase("Succeeded").report()["eager"]["lean"] == []
 
 
 def test_products_are_right_within_limits_that_would_be_wrong_as_caps(ns, start, figures):

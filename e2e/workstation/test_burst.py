@@ -182,6 +182,7 @@ def test_a_long_kernel_counts_whatever_was_launched_just_before_it(user):
         f"marker.launch_long(0.001), {long}",
         f"{short}, marker.launch_long(8)",
         f"{short}, call('cuStreamDestroy_v2', marker.stream), marker.prepare(), {long}",
+        "marker.launch_long(0), call('cuDevicePrimaryCtxRelease_v2', 0), marker.__init__(), marker.launch_long(8)",
     ]
     tenants = {program: Tenant(user) for program in programs}
     for program, tenant in tenants.items():

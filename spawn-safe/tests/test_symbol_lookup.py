@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from sandbox import BUILT, LEAN_KERNELS, quiet, with_lean_kernels
+from sandbox import BUILT, LEAN_KERNELS, ROOT, quiet, with_lean_kernels
 
 HEAD = "#define _GNU_SOURCE\n#include <dlfcn.h>\n#include <pthread.h>\n#include <stdio.h>\n#include <string.h>\n"
 HEAD += "#include <stdlib.h>\n#include <sys/wait.h>\n#include <unistd.h>\n"
@@ -73,6 +73,21 @@ def test_a_library_is_covered_if_only_some_of_its_calls_go_through_the_plt(own, 
     build("libmixed.so", f"{declarations} int cublasSgemm_v2(); {PRODUCT} {other}")
     main = f'int product(), other(); int main(void) {{ {START_CUDA} printf("%d %d", product(), other()); }}'
     build("program", main, "-L.", "-lmixed")
+    assert with_lean_kernels(own, "./program") == "8 8"
+
+
+def test_a_function_that_a_library_both_calls_and_points_at_is_covered_with_another_linker(own, build):
+    libraries = subprocess.check_output(["rustc", "--print", "target-libdir"], cwd=ROOT, text=True).strip()
+    other = """
+    int other(void) {
+      long handle = 0;
+      int (*volatile gemm)() = cublasHgemm;
+      return gemm(&handle, 0, 0, 8, 8, 8) ? -1 : last_target();
+    }
+    """
+    build("libboth.so", PRODUCT + other, f"-B{libraries}/../bin/gcc-ld", "-fuse-ld=lld")
+    main = f'int product(), other(); int main(void) {{ {START_CUDA} printf("%d %d", product(), other()); }}'
+    build("program", main, "-L.", "-lboth")
     assert with_lean_kernels(own, "./program") == "8 8"
 
 

@@ -32,7 +32,7 @@ pub struct Hooks {
 impl Hooks {
     /// Installs all that the driver has functions for, or none. Returns whether it did.
     pub fn install(&self, libcuda: &File) -> bool {
-        if !libcuda.function_names().all(|name| name.to_str().is_ok_and(|name| self.knows(name))) {
+        if !libcuda.function_names().all(|name| self.knows(name.to_bytes())) {
             return false;
         }
         let present = self.hooks.iter().filter_map(|hook| Some((hook, libcuda.function(hook.name)?)));
@@ -45,10 +45,15 @@ impl Hooks {
         true
     }
 
-    fn knows(&self, name: &str) -> bool {
-        !self.prefixes.iter().any(|prefix| name.starts_with(prefix))
-            || self.harmless.iter().any(|prefix| name.starts_with(prefix))
-            || self.hooks.iter().any(|hook| hook.name == name)
+    fn knows(&self, name: impl AsRef<[u8]>) -> bool {
+        let name = name.as_ref();
+        // The first letters are the same in all names, so the last one tells most apart sooner.
+        let begins_with = |prefix: &&str| {
+            name.get(prefix.len() - 1) == prefix.as_bytes().last() && name.starts_with(prefix.as_bytes())
+        };
+        !self.prefixes.iter().any(begins_with)
+            || self.harmless.iter().any(begins_with)
+            || self.hooks.iter().any(|hook| hook.name.as_bytes() == name)
     }
 }
 

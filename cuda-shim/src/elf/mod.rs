@@ -25,6 +25,8 @@ const DT_RELACOUNT: usize = 0x6fff_fff9;
 const R_X86_64_GLOB_DAT: u32 = 6;
 const R_X86_64_JUMP_SLOT: u32 = 7;
 const PAGE: usize = 4096;
+const FILTER_LENGTH: usize = 1024;
+const FEW_RELOCATIONS: usize = 4096;
 
 /// How many files the process has loaded and unloaded so far.
 pub struct Counts {
@@ -121,7 +123,10 @@ impl<'a> File<'a> {
     /// The names of the functions that this file defines.
     pub fn function_names(&self) -> impl Iterator<Item = &'a CStr> {
         self.hash_table().zip(self.symbols()).into_iter().flat_map(|(table, symbols)| {
-            table.all().filter(move |index| symbols.is_defined_function(*index)).map(move |index| symbols.name(index))
+            symbols
+                .prefetching(table.all())
+                .filter(move |index| symbols.is_defined_function(*index))
+                .map(move |index| symbols.name(index))
         })
     }
 
@@ -162,34 +167,42 @@ impl<'a> File<'a> {
 
     /// Visits those whose names begin with one of `prefixes`.
     ///
-    /// A large library has megabytes of relocations, so this stops once it has found an entry of the PLT for each such
-    /// symbol. It may then miss a second entry, which a linker can make where the function's address is taken.
+    /// A large library has megabytes of relocations, so there this stops once it has found an entry of the PLT for each
+    /// such symbol. It then misses a second entry, which some linkers make if the function's address is taken.
     #[inline(always)]
     pub fn visit_imports<const N: usize>(&self, prefixes: [&str; N], mut visit: impl FnMut(Import<'a>)) {
         let Some(symbols) = self.symbols() else { return };
         // `st_value` is set if this file defines the function, or if its PLT entry is the function's address for all.
         let is_wanted = |index: &usize| symbols.get(*index).st_value == 0 && symbols.begins_with(*index, prefixes);
-        let (candidates, mut missing) = self.undefined_symbols().map_or((1..usize::MAX, usize::MAX), |undefined| {
-            let widen = |(range, count): (Range<usize>, _), index| (range.start.min(index)..index + 1, count + 1);
-            symbols.prefetching(undefined.clone()).filter(is_wanted).fold((undefined.end..0, 0), widen)
-        });
-        // Most of the others are relative. Those come first.
-        let relative = self.dynamic(DT_RELACOUNT).next().unwrap_or(0);
-        let others = self.relocations(DT_RELA, DT_RELASZ).get(relative..).unwrap_or_default();
-        let tables = [(self.relocations(DT_JMPREL, DT_PLTRELSZ), R_X86_64_JUMP_SLOT), (others, R_X86_64_GLOB_DAT)];
-        for (relocations, kind) in tables {
+        // By a symbol's index, modulo the length. It saves reading most relocations' symbols.
+        let (mut may_be_wanted, mut missing) = ([true; FILTER_LENGTH], usize::MAX);
+        if let Some(undefined) = self.undefined_symbols() {
+            may_be_wanted.fill(false);
+            let wanted = symbols.prefetching(undefined).filter(is_wanted);
+            missing = wanted.inspect(|index| may_be_wanted[index % FILTER_LENGTH] = true).count();
+        }
+        if missing == 0 {
+            return;
+        }
+        let mut visit_among = |relocations: &[Elf64_Rela], kind: u32, most: usize| {
             let index = |relocation: &Elf64_Rela| (relocation.r_info >> 32) as usize;
             let wanted = relocations.iter().filter(|each| {
-                candidates.contains(&index(each)) && each.r_info as u32 == kind && is_wanted(&index(each))
+                may_be_wanted[index(each) % FILTER_LENGTH] && each.r_info as u32 == kind && is_wanted(&index(each))
             });
-            let is_lazy = kind == R_X86_64_JUMP_SLOT;
-            for relocation in wanted.take(if is_lazy || missing == 0 { missing } else { usize::MAX }) {
+            wanted.take(most).fold(0, |count, relocation| {
                 let address = self.0.dlpi_addr.wrapping_add(relocation.r_offset) as *mut usize;
                 // SAFETY: a GOT entry is an aligned word.
                 let entry = unsafe { AtomicUsize::from_ptr(address) };
-                visit(Import { name: symbols.name(index(relocation)), entry, is_lazy });
-                missing -= usize::from(is_lazy);
-            }
+                visit(Import { name: symbols.name(index(relocation)), entry, is_lazy: kind == R_X86_64_JUMP_SLOT });
+                count + 1
+            })
+        };
+        missing -= visit_among(self.relocations(DT_JMPREL, DT_PLTRELSZ), R_X86_64_JUMP_SLOT, missing);
+        // Most relocations outside the PLT are relative, and name no symbol. Those come first.
+        let relative = self.dynamic(DT_RELACOUNT).next().unwrap_or(0);
+        let others = self.relocations(DT_RELA, DT_RELASZ).get(relative..).unwrap_or_default();
+        if missing > 0 || others.len() <= FEW_RELOCATIONS {
+            visit_among(others, R_X86_64_GLOB_DAT, usize::MAX);
         }
     }
 

@@ -96,5 +96,7 @@ mod tests {
         let targets =
             |n| [16, 32, 34].map(|sms| Product { data_type: FP16, m: 2048, n, k: 512, batches: 1 }.target(sms));
         assert_eq!((targets(1), targets(128)), ([None, Some(16), Some(16)], [None, None, Some(32)]));
+        let tiny = Product { data_type: FP16, m: 64, n: 64, k: 64, batches: 1 };
+        assert_eq!((tiny.target(8), tiny.target(14)), (None, Some(8)));
     }
 }

@@ -122,8 +122,9 @@ impl Drop for Stream {
 
 static STREAMS: Mutex<BTreeMap<StreamId, Arc<Stream>>> = Mutex::new(BTreeMap::new());
 
-/// The address of the last stream that was given work. It is set before `may_have_work` is, and is cleared between that
-/// flag and the query. So a query of the stream follows any launch after which it is still set.
+/// The address of the last stream that was given work. It is set before `may_have_work` is set, and cleared after that
+/// flag is cleared but before the query. So a query of the stream follows any launch after which it is still set. It is
+/// also cleared when a stream is dropped, since another may get the same address.
 static AWAITS_QUERY: AtomicUsize = AtomicUsize::new(NO_STREAM);
 const NO_STREAM: usize = usize::MAX;
 
@@ -180,5 +181,27 @@ pub unsafe fn on_launch(handle: Handle) {
             None => AWAITS_QUERY.store(stream.id.address(), SeqCst),
         }
         stream.may_have_work.store(true, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The simulated driver never gives two streams the same handle, as a real one does.
+    #[test]
+    fn a_launch_must_be_recorded_after_a_query_and_after_the_stream_is_forgotten() {
+        let (handle, owners) = (0x1000, Owners { context: 0x2000, green: 0, parent: 0x2000, thread: None });
+        let id = StreamId::of(handle);
+        let stream =
+            Stream { id, handle, owners, burst: Mutex::default(), may_have_work: false.into(), last_launch: None };
+        lock(&STREAMS).insert(id, Arc::new(stream));
+        for end in [|| assert_eq!(queries::have_work(), Some(false)), || drop(remove(|_| true))] {
+            // SAFETY: no driver is loaded.
+            unsafe { on_launch(handle) };
+            assert!(awaits_query(handle) && !awaits_query(0x3000) && !awaits_query(PER_THREAD_STREAM));
+            end();
+            assert!(!awaits_query(handle));
+        }
     }
 }
