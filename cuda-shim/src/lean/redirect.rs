@@ -9,7 +9,6 @@
 
 use std::{
     arch::naked_asm,
-    cell::OnceCell,
     ffi::{CStr, c_char, c_void},
     ops::ControlFlow::{Break, Continue},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -96,13 +95,13 @@ fn redirect_from(start: u64) -> u64 {
     device::find_real();
     cublas::find_real();
     cublas_lt::find_real();
-    let (mut place, only_dlsym) = (0, OnceCell::new());
+    let mut place = 0;
     elf::visit_files(|file| {
         if place >= start {
             if !file.is_relocated() {
                 return Break(());
             }
-            redirect(&file, &only_dlsym);
+            redirect(&file);
         }
         place += 1;
         Continue(())
@@ -110,18 +109,16 @@ fn redirect_from(start: u64) -> u64 {
     place
 }
 
-/// `only_dlsym` keeps `only_definition("dlsym")`, which many files need.
-fn redirect(file: &File, only_dlsym: &OnceCell<Option<usize>>) {
+fn redirect(file: &File) {
     // cuBLAS calls cuBLASLt, for products whose target has been decided.
     let is_cublas = file.soname().is_some_and(|name| name.to_bytes().starts_with(b"libcublas"));
     if is_cublas || file.contains(redirect as *const () as usize) {
         return;
     }
     file.visit_imports(["cublas", "dlsym"], |import| {
-        let Some(replacement) = replacement(import.name) else { return };
-        let find = || only_definition(replacement.name);
-        let if_unbound = || if replacement.name == "dlsym" { *only_dlsym.get_or_init(find) } else { find() };
-        if file.binding(&import).or_else(if_unbound) == Some(replacement.real) {
+        if let Some(replacement) = replacement(import.name)
+            && file.binding(&import).or_else(|| only_definition(replacement.name)) == Some(replacement.real)
+        {
             // SAFETY: the file is relocated, and a replacement has the type of the real function.
             unsafe { file.bind(&import, replacement.ours) };
         }
