@@ -49,12 +49,11 @@ def main() -> int:
     try:
         with hosts.started(ns, pods, memory) as addresses:
             print(f"{len(ns.pods())} pods are ready after {results.elapsed():.0f} s")
-            device = "cuda" if real else "cpu"
-            bench = Bench(addresses, device)
+            bench = Bench(addresses, "cuda" if real else "cpu")
             driver = Node(api).gpu_node()["status"].get("driverVersion")
             results.facts.update(gpu=bench.default["name"], driver=driver, torch=bench.default["torch"])
             own = shim.start(addresses["default"]) if "start" in options.parts else []
-            own += shim.cpu(addresses["default"], device) if "cpu" in options.parts else []
+            own += shim.cpu(addresses["default"], bench) if "cpu" in options.parts else []
             own += shim.busy(api, addresses["default"]) if "busy" in options.parts else []
             print(*own, sep="\n")
             measure(bench, rounds, results, real)

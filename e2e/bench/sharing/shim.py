@@ -5,7 +5,6 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from statistics import geometric_mean, mean, median, stdev
 
 from harness import Api, Namespace
@@ -13,8 +12,8 @@ from harness.prometheus import fetch
 from results import Target
 
 from .hosts import Address
-from .plan import BUSY_TIME, EAGER, LEAN
-from .workers import Worker, WorkerFailed
+from .plan import BUSY_TIME, EAGER, LEAN, WorkerGroup
+from .workers import Bench, Worker, WorkerFailed
 
 PARTS = ["start", "cpu", "busy"]
 PODS, GENERATIONS = 6, 5
@@ -35,12 +34,12 @@ def start(hosts: list[Address]) -> list[Target]:
     return [Target(f"ms that the shim adds to the start of CUDA in {name}", ms, most=1) for name, ms in times.items()]
 
 
-def _eager_ratios(hosts: list[Address], device: str) -> list[float]:
+def _eager_ratios(hosts: list[Address], bench: Bench) -> list[float]:
     """For each host, the speed of a process with the shim against that of one without."""
     with ExitStack() as stack:
 
         def start_worker(host: Address, switch: str) -> Worker:
-            order = asdict(EAGER) | {"device": device, "streams": 1, "env": {LEAN: switch, BUSY_TIME: switch}}
+            order = bench.order(WorkerGroup(EAGER, 1), {LEAN: switch, BUSY_TIME: switch})
             return stack.enter_context(closing(Worker(host, order | {"pinned": True})))
 
         pairs = [(start_worker(host, "on"), start_worker(host, "off")) for host in hosts]
@@ -51,18 +50,18 @@ def _eager_ratios(hosts: list[Address], device: str) -> list[float]:
         while time.monotonic() < end:
             for worker in (worker for pair in pairs for worker in random.sample(pair, 2)):
                 now = time.monotonic()
-                worker.send({"start": now, "is_delayed": False, "end": now + 0.01, "period": 0, "streams": 1})
+                worker.send_window(now, now + 0.01, period=0, streams=1, is_delayed=False)
                 if (answer := worker.receive())["wrong"]:
                     raise WorkerFailed(answer["wrong"])
                 times[worker] += [answered - began for _, began, answered in answer["requests"]]
     return [mean(times[off]) / mean(times[on]) for on, off in pairs]
 
 
-def cpu(hosts: list[Address], device: str) -> list[Target]:
+def cpu(hosts: list[Address], bench: Bench) -> list[Target]:
     """Cores, processes and moments differ by more than the shim costs, so many processes take turns on one core."""
     ratios: list[float] = []
     for _ in range(GENERATIONS):
-        ratios += _eager_ratios(hosts[:PODS], device)
+        ratios += _eager_ratios(hosts[:PODS], bench)
         # The shares have no room for the next processes until the keeper has let go of these.
         time.sleep(2)
     error = stdev(ratios) / len(ratios) ** 0.5

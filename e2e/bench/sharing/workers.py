@@ -35,6 +35,9 @@ class Worker:
     def send(self, message: Object) -> None:
         self._socket.sendall(json.dumps(message).encode() + b"\n")
 
+    def send_window(self, start: float, end: float, period: float, streams: int, is_delayed: bool) -> None:
+        self.send({"start": start, "is_delayed": is_delayed, "end": end, "period": period, "streams": streams})
+
     def receive(self) -> Object:
         answer: Object = json.loads(self._answers.readline() or '{"failure": "the worker died"}')
         if "failure" in answer:
@@ -49,11 +52,11 @@ class Worker:
 class Bench:
     def __init__(self, hosts: dict[str, list[Address]], device: str) -> None:
         self._hosts, self._device = hosts, device
-        with closing(Worker(hosts["default"][0], self._order(WorkerGroup(Work("resnet"), 1), {}))) as worker:
+        with closing(Worker(hosts["default"][0], self.order(WorkerGroup(Work("resnet"), 1), {}))) as worker:
             self.default = worker.receive()
             """What a worker of the default share is given."""
 
-    def _order(self, group: WorkerGroup, env: Object) -> Object:
+    def order(self, group: WorkerGroup, env: Object) -> Object:
         return {**asdict(group.work), "device": self._device, "streams": group.streams, "env": env | dict(group.env)}
 
     def _settings(self, group: WorkerGroup) -> Object:
@@ -65,7 +68,7 @@ class Bench:
         groups = {}
         for share, hosts in self._hosts.items():
             for group, numbers in worker_numbers(round, share).items():
-                order = self._order(group, self._settings(group))
+                order = self.order(group, self._settings(group))
                 groups[group] = [workers.enter_context(closing(Worker(hosts[n % len(hosts)], order))) for n in numbers]
         for group, members in groups.items():
             for worker in members:
@@ -118,9 +121,7 @@ def _measure(trial: Trial, groups: dict[WorkerGroup, list[Worker]], seconds: flo
     ]
     for activity, workers in zip(trial.activities, busy, strict=True):
         for worker in workers:
-            own_start = start + activity.delay
-            times = {"start": own_start, "is_delayed": activity.delay > 0, "end": closes, "period": activity.period}
-            worker.send(times | {"streams": activity.busy})
+            worker.send_window(start + activity.delay, closes, activity.period, activity.busy, activity.delay > 0)
     answers = [[worker.receive() for worker in workers] for workers in busy]
     last_start = start + max(activity.delay for activity in trial.activities)
 
