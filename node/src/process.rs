@@ -22,7 +22,9 @@ pub trait ProcessTable: Send + Sync {
 pub trait Process: Send + Sync {
     fn pid(&self) -> u32;
     fn has_exited(&self) -> bool;
-    /// `None` if the process has exited or is in no container.
+    /// False once all of its threads have begun to exit.
+    fn has_address_space(&self) -> bool;
+    /// `None` if the process has exited or is in no container. With cgroup v1, also while it exits.
     fn owner(&self) -> Option<Owner>;
     /// The version of the `libcuda` that it has loaded.
     fn libcuda_version(&self) -> Option<String>;
@@ -76,6 +78,12 @@ impl Process for LinuxProcess {
         self.pidfd.has_exited()
     }
 
+    fn has_address_space(&self) -> bool {
+        // Linux reads a command line from the thread's address space.
+        let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten().flatten();
+        threads.any(|thread| fs::read(thread.path().join("cmdline")).is_ok_and(|line| !line.is_empty()))
+    }
+
     fn owner(&self) -> Option<Owner> {
         // If the process is alive after the lookup, then the PID was still its own during the lookup.
         (self.find_owner)(self.pid()).filter(|_| !self.has_exited())
@@ -125,6 +133,8 @@ impl PidFd {
 mod tests {
     use std::process::Command;
 
+    use rustix::process::{WaitId, WaitIdOptions, waitid};
+
     use super::*;
     use crate::fixtures::owner;
 
@@ -141,5 +151,15 @@ mod tests {
         assert!(process.has_exited());
         assert!(process.kill().is_err());
         assert_eq!(process.owner(), None);
+    }
+
+    #[test]
+    fn a_process_that_is_still_listed_after_its_exit_has_no_address_space() {
+        let table = ProcFs::new(|_| None);
+        let mut child = Command::new("true").spawn().unwrap();
+        waitid(WaitId::Pid(Pid::from_child(&child)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+        let has_one = |pid| table.open(pid).unwrap().has_address_space();
+        assert_eq!([has_one(child.id()), has_one(std::process::id())], [false, true]);
+        child.wait().unwrap();
     }
 }

@@ -78,6 +78,10 @@ impl ClientTracker {
         self.clients.get(&pid).map(|client| &client.container)
     }
 
+    pub fn owner_of(&self, pid: u32) -> Option<&Owner> {
+        self.clients.get(&pid).map(|client| &client.owner)
+    }
+
     /// The higher, the newer.
     pub fn order(&self, pid: u32) -> u64 {
         self.clients.get(&pid).map_or(u64::MAX, |client| client.order)

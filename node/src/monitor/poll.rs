@@ -20,7 +20,7 @@ use super::{
     health::HealthTracker,
     killer::Killer,
     memory_cap::MemoryCap,
-    orphans::OrphanTracker,
+    orphans::{LeftMemory, OrphanTracker},
     outsiders::Outsiders,
     protection::ProtectionTracker,
     recovery,
@@ -33,6 +33,7 @@ use super::{
     usage::{self, Container, OwnedProcess},
 };
 use crate::{
+    allocation::Owner,
     gpu::GpuInfo,
     keeper::protocol::{DaemonRequest, DaemonStatus},
     nvml::GpuSample,
@@ -131,10 +132,9 @@ impl Monitor {
         let keeper = self.query_keeper(&sample).await;
         let (daemon, now) = (keeper.clone().unwrap_or_default(), self.backends.now());
         let living = self.living_processes(&sample, &daemon.draining);
-        let draining = keeper.as_ref().ok().map(|status| &status.draining[..]);
-        let orphans = self.orphans.update(&sample.processes, &living, draining, now);
-        let containers = usage::by_container(&allocations, &living, &orphans);
-        let releasing = self.releasing(&sample, &living, &daemon);
+        let left = self.left_memory(&sample, &living, &keeper);
+        let containers = usage::by_container(&allocations, &living, &left.orphans);
+        let releasing = self.releasing(&sample, &living, &left, &daemon);
         let seen = Snapshot {
             now,
             sample: &sample,
@@ -159,7 +159,7 @@ impl Monitor {
             }
         }
         // The processes that this poll has killed count too.
-        let releasing = self.releasing(&sample, &living, &daemon);
+        let releasing = self.releasing(&sample, &living, &left, &daemon);
         let has_room = usage::has_room_to_start(&containers, &sample, &releasing);
         Some(StartConditions { unhealthy: None, releasing, has_room })
     }
@@ -207,6 +207,17 @@ impl Monitor {
         let candidates = sample.processes.iter().filter(|p| !draining.contains(&p.pid) && !self.killer.is_dying(p.pid));
         let owner = |pid| self.backends.processes.open(pid).ok()?.owner();
         candidates.filter_map(|p| Some(OwnedProcess { process: p.clone(), owner: owner(p.pid)? })).collect()
+    }
+
+    fn left_memory(&mut self, sample: &GpuSample, living: &[OwnedProcess], keeper: &KeeperResult) -> LeftMemory {
+        let will_be_freed = |pid, owner: &Owner| {
+            let may_be_held = keeper.as_ref().map_or(true, |status| status.draining.contains(&pid));
+            // The children that keep a dead process's memory are killed with their workload.
+            let was_deleted = || !self.report.frontend.is_active(&owner.workload) && !self.backends.is_alive(pid);
+            may_be_held || self.backends.is_exiting(pid) || was_deleted()
+        };
+        let started_by = |pid| self.clients.owner_of(pid);
+        self.orphans.update(&sample.processes, living, started_by, will_be_freed, self.backends.now())
     }
 
     async fn measure(&mut self, seen: &Snapshot<'_>) {
@@ -378,14 +389,21 @@ impl Monitor {
     }
 
     /// See [`Snapshot::releasing`].
-    fn releasing(&self, sample: &GpuSample, living: &[OwnedProcess], daemon: &DaemonStatus) -> BTreeSet<u32> {
-        // The keeper moves a client from `held` to `draining` a moment after its death.
+    fn releasing(
+        &self,
+        sample: &GpuSample,
+        living: &[OwnedProcess],
+        left: &LeftMemory,
+        daemon: &DaemonStatus,
+    ) -> BTreeSet<u32> {
+        // Only the keeper knows the clients that died before this monitor started. It moves one from `held` to
+        // `draining` a moment after its death.
         let has_died =
             |pid| daemon.draining.contains(&pid) || (daemon.held.contains(&pid) && !self.backends.is_alive(pid));
         let deleted = living.iter().filter(|owned| !self.report.frontend.is_active(&owned.owner.workload));
         let listed = sample.processes.iter().map(|process| process.pid);
         listed
-            .filter(|pid| has_died(*pid) || self.killer.is_dying(*pid))
+            .filter(|pid| left.being_freed.contains(pid) || has_died(*pid) || self.killer.is_dying(*pid))
             .chain(deleted.map(|d| d.process.pid))
             .collect()
     }

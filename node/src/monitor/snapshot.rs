@@ -12,8 +12,8 @@ pub struct Snapshot<'a> {
     /// The keeper's status, or an empty one if it did not answer.
     pub daemon: &'a DaemonStatus,
     pub containers: &'a [Container<'a>],
-    /// The processes whose memory will soon be free: those that we killed, dead ones whose descriptors the keeper
-    /// holds, and those of workloads that were deleted by force.
+    /// The processes whose memory will soon be free: those that we killed, those that are exiting or have exited,
+    /// and those of workloads that were deleted by force.
     pub releasing: &'a BTreeSet<u32>,
 }
 

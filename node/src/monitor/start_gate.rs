@@ -38,13 +38,29 @@ pub(super) struct StartConditions {
     pub has_room: bool,
 }
 
-impl StartConditions {
-    /// Why a container cannot start yet. It waits only for the processes in `awaited`, which were releasing memory when
-    /// it first asked. If later ones counted too, a busy GPU could keep it waiting for ever.
-    pub fn blocker(&self, mode: Mode, awaited: &BTreeSet<u32>) -> Option<String> {
-        let may_start = (mode == Mode::Shared && self.has_room) || self.releasing.is_disjoint(awaited);
-        let wait = || "the memory of an exited process is held until its kernels have finished".to_owned();
-        self.unhealthy.clone().or_else(|| (!may_start).then(wait))
+/// A container that waits to start.
+pub(super) struct Waiter {
+    mode: Mode,
+    /// The processes that were releasing memory when it first found the GPU healthy. If later ones counted too, a busy
+    /// GPU could keep it waiting for ever.
+    awaited: Option<BTreeSet<u32>>,
+}
+
+impl Waiter {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, awaited: None }
+    }
+
+    /// Why it cannot start yet.
+    pub fn blocker(&mut self, conditions: StartConditions) -> Option<String> {
+        let StartConditions { unhealthy, releasing, has_room } = conditions;
+        if unhealthy.is_some() {
+            self.awaited = None;
+            return unhealthy;
+        }
+        let awaited = self.awaited.get_or_insert_with(|| releasing.clone());
+        let may_start = (self.mode == Mode::Shared && has_room) || releasing.is_disjoint(awaited);
+        (!may_start).then(|| "the memory of an exited process is held until its kernels have finished".to_owned())
     }
 }
 
@@ -78,12 +94,11 @@ impl StartGate {
     pub async fn wait(&self, mode: Mode, limit: Duration) -> Result<(), String> {
         let mut blocker = "it does not answer".to_owned();
         let wait = async {
-            let mut awaited = None;
+            let mut waiter = Waiter::new(mode);
             loop {
                 let (reply, response) = oneshot::channel();
                 self.requests.send(Request::Container(StartRequest { mode, reply })).ok()?;
-                let conditions = response.await.ok()?;
-                match conditions.blocker(mode, awaited.get_or_insert_with(|| conditions.releasing.clone())) {
+                match waiter.blocker(response.await.ok()?) {
                     Some(found) => blocker = found,
                     None => return Some(()),
                 }
@@ -98,19 +113,30 @@ impl StartGate {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_container_waits_only_for_memory_that_it_may_need() {
-        let waits = |mode, has_room, first: u32| {
-            let conditions = StartConditions { unhealthy: None, releasing: [1].into(), has_room };
-            conditions.blocker(mode, &[first].into()).is_some()
-        };
-        assert!(waits(Mode::Shared, false, 1) && waits(Mode::Whole, true, 1));
-        assert!(!waits(Mode::Shared, true, 1) && !waits(Mode::Shared, false, 2));
+    fn releasing(pid: u32, has_room: bool) -> StartConditions {
+        StartConditions { unhealthy: None, releasing: [pid].into(), has_room }
     }
 
     #[test]
-    fn nothing_starts_on_an_unhealthy_gpu() {
-        let conditions = StartConditions { unhealthy: Some("faulted".into()), has_room: true, releasing: [].into() };
-        assert_eq!(conditions.blocker(Mode::Shared, &BTreeSet::new()).unwrap(), "faulted");
+    fn a_container_waits_only_for_memory_that_it_may_need() {
+        let waits = |mode, has_room| Waiter::new(mode).blocker(releasing(1, has_room)).is_some();
+        assert_eq!(
+            [waits(Mode::Shared, false), waits(Mode::Whole, true), waits(Mode::Shared, true)],
+            [true, true, false]
+        );
+    }
+
+    #[test]
+    fn it_does_not_wait_for_processes_that_exit_later() {
+        let mut waiter = Waiter::new(Mode::Shared);
+        assert_eq!([1, 1, 2].map(|pid| waiter.blocker(releasing(pid, false)).is_some()), [true, true, false]);
+    }
+
+    #[test]
+    fn it_waits_for_an_unhealthy_gpu_and_then_for_the_processes_that_exited_meanwhile() {
+        let mut waiter = Waiter::new(Mode::Shared);
+        let faulted = StartConditions { unhealthy: Some("faulted".into()), ..releasing(1, true) };
+        assert_eq!(waiter.blocker(faulted).unwrap(), "faulted");
+        assert!(waiter.blocker(releasing(2, false)).is_some());
     }
 }

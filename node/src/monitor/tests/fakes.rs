@@ -79,6 +79,8 @@ pub struct Machine {
     pub check_fails: bool,
     /// Processes that take their time to exit after SIGKILL.
     pub slow_to_exit: BTreeSet<u32>,
+    /// Processes whose exit has begun. As with cgroup v1, they have no owner.
+    pub exiting: BTreeSet<u32>,
     /// Processes whose forked children keep their GPU memory after their death.
     pub has_children: BTreeSet<u32>,
 
@@ -109,6 +111,7 @@ impl Default for Machine {
             gpu_is_lost: false,
             check_fails: false,
             slow_to_exit: BTreeSet::new(),
+            exiting: BTreeSet::new(),
             has_children: BTreeSet::new(),
             allocations: Vec::new(),
             managed_elsewhere: false,
@@ -366,8 +369,12 @@ impl Process for FakeProcess {
         self.fake.machine().processes.get(&self.pid) != Some(&self.owner)
     }
 
+    fn has_address_space(&self) -> bool {
+        !self.has_exited() && !self.fake.machine().exiting.contains(&self.pid)
+    }
+
     fn owner(&self) -> Option<Owner> {
-        self.owner.clone().filter(|_| !self.has_exited())
+        self.owner.clone().filter(|_| self.has_address_space())
     }
 
     fn libcuda_version(&self) -> Option<String> {

@@ -1,7 +1,5 @@
 //! Which processes the memory cap kills, what it reports, and when a new container waits for memory.
 
-use gpushare_api::gpu::Mode;
-
 use super::{Harness, fakes::Action::*};
 use crate::{
     fixtures::allocation,
@@ -73,40 +71,6 @@ async fn a_whole_gpu_and_a_process_in_no_container_have_no_cap() {
     harness.poll_for_seconds(5).await;
     assert_eq!((harness.take_events(), harness.machine().living()), (vec![], vec![1, 2]));
     assert_eq!(harness.status().usage[&allocation("a", None).id].used_mib, 9000);
-}
-
-#[tokio::test]
-async fn a_container_waits_for_the_memory_of_a_deleted_workload_only_if_it_may_need_it() {
-    for (leftover_mib, waits) in [(8000, false), (9000, true)] {
-        let mut harness = Harness::healthy().await;
-        harness.machine().spawn_client(1, "deleted", leftover_mib);
-        let first = harness.poll_for(&[Mode::Shared]).await.unwrap();
-        assert_eq!(first.blocker(Mode::Shared, &first.releasing).is_some(), waits);
-
-        harness.machine().exit(1);
-        assert_eq!(harness.poll_for(&[Mode::Shared]).await.unwrap().blocker(Mode::Shared, &first.releasing), None);
-    }
-}
-
-#[tokio::test]
-async fn a_process_waits_for_its_containers_held_memory_only_if_a_neighbour_may_need_it() {
-    for (neighbours_gib, waits) in [(4, false), (10, true)] {
-        let mut harness = Harness::healthy().await;
-        harness.machine().allocations[1].memory_gib = Some(neighbours_gib);
-        // Its whole life passes between two polls.
-        let _first = harness.start_cuda(1, "a");
-        harness.poll().await;
-        harness.machine().spawn_client(1, "a", 3000);
-        harness.machine().die(1);
-
-        let (mut own_waits, mut neighbour_waits) = (harness.start_cuda(2, "a"), harness.start_cuda(3, "b"));
-        harness.poll_for_seconds(20).await;
-        assert_eq!((own_waits(), neighbour_waits()), (waits, false));
-        harness.machine().release(1);
-        harness.poll().await;
-        assert!(!own_waits());
-        assert_eq!((harness.take_events(), harness.status().external_mib), (vec![], 0));
-    }
 }
 
 #[tokio::test]

@@ -8,6 +8,7 @@ mod memory_cap;
 mod outsiders;
 mod quarantine;
 mod recovery;
+mod releasing;
 
 use std::{
     sync::{Arc, MutexGuard},
