@@ -121,6 +121,16 @@ def test_runs_killed_in_mid_kernel_fail_no_request_of_a_neighbour(user):
     assert_unharmed(neighbour)
 
 
+def test_a_run_that_is_slow_to_exit_in_mid_kernel_fails_no_request_of_a_neighbour(user):
+    # A slow exit leaves time between the end of a process's descriptors and its death.
+    code = "gpu = Gpu(); time.sleep(1); gpu.launch_long(4); os.closerange(3, 1024); time.sleep(0.5); os._exit(0)"
+    neighbour = server(user)
+    victims = [user.run("--gpu 0 --memory 1Gi", python(code)) for _ in range(3)]
+    assert [victim.finish()[0] for victim in victims] == [0, 0, 0]
+    user.wait_until_only(1, "gpu-supervisor")
+    assert_unharmed(neighbour)
+
+
 # Makes pidfd_getfd fail with EPERM, as Docker's default profile does, and runs its arguments.
 SANDBOX = """
 import ctypes, struct

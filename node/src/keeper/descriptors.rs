@@ -61,6 +61,8 @@ struct Client {
     process: PidFd,
     /// By the descriptor's number in the client.
     copies: BTreeMap<RawFd, OwnedFd>,
+    /// When a scan last found that it had closed a descriptor.
+    last_close: Option<Instant>,
     announced: Instant,
     next_scan: Instant,
 }
@@ -143,13 +145,17 @@ impl DescriptorHolder {
                         if !client.copies.is_empty() {
                             lock(&self.state).unprotected = None;
                         }
+                        if !closed.is_empty() {
+                            client.last_close = Some(now);
+                        }
                         self.schedule_close(closed, client.process.pid(), false, to_close);
                     }
                     Err(error) => self.record_failure(&error),
                 }
             }
-            let holding = clients.iter().filter(|client| !client.copies.is_empty());
-            lock(&self.state).held = holding.map(|client| client.process.pid()).collect();
+            let mut state = lock(&self.state);
+            let holding = clients.iter().filter(|client| client.is_held(state.hold, now));
+            state.held = holding.map(|client| client.process.pid()).collect();
         }
     }
 
@@ -160,7 +166,13 @@ impl DescriptorHolder {
         }
         lock(&self.state).stopped.remove(&pid);
         match PidFd::open(pid) {
-            Ok(process) => clients.push(Client { process, copies: BTreeMap::new(), announced: now, next_scan: now }),
+            Ok(process) => clients.push(Client {
+                process,
+                copies: BTreeMap::new(),
+                last_close: None,
+                announced: now,
+                next_scan: now,
+            }),
             Err(error) => self.record_failure(&error),
         }
     }
@@ -210,6 +222,11 @@ fn is_gpu_device(link: &Path) -> bool {
 }
 
 impl Client {
+    /// The copies of closed descriptors count until they are closed too, so an exiting client stays held until it is dead.
+    fn is_held(&self, hold: Duration, now: Instant) -> bool {
+        !self.copies.is_empty() || self.last_close.is_some_and(|at| now < at + hold)
+    }
+
     /// Copies every GPU descriptor afresh, and returns the copies of those that are gone: a dying process closes its
     /// descriptors before it counts as dead.
     fn scan(&mut self) -> io::Result<Vec<OwnedFd>> {
