@@ -64,7 +64,7 @@ def test_a_kill_for_host_memory_or_a_forced_delete_harms_no_one(ns):
 
 def test_memory_held_for_a_killed_pod_does_not_fail_its_replacement(ns):
     ns.share("all", memory="15Gi")
-    # Its host memory makes its exit last longer than the time between two checks of a waiting container.
+    # In pages of 4 KiB, its host memory makes its exit outlast the time between two checks of a waiting container.
     code = "weights = b'x' * (3 << 30); " + serving("--allocate-mib=14000", *IGNORES_SIGTERM)
     pod = ns.pod("big", code, share="all", restartPolicy="Always")
     pod.report()

@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use procfs::process::{Stat, StatFlags};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open, pidfd_send_signal},
@@ -22,13 +23,13 @@ pub trait ProcessTable: Send + Sync {
 pub trait Process: Send + Sync {
     fn pid(&self) -> u32;
     fn has_exited(&self) -> bool;
-    /// False once all of its threads have begun to exit.
-    fn has_address_space(&self) -> bool;
-    /// `None` if the process has exited or is in no container. With cgroup v1, also while it exits.
+    /// All of its threads have begun to exit, and Linux is still freeing its host memory or closing its descriptors.
+    fn is_exiting(&self) -> bool;
+    /// `None` if the process is exiting, has exited or is in no container.
     fn owner(&self) -> Option<Owner>;
     /// The version of the `libcuda` that it has loaded.
     fn libcuda_version(&self) -> Option<String>;
-    /// `None` if the process has exited.
+    /// `None` if the process is exiting or has exited.
     fn pipe_mount(&self) -> Option<PipeMount>;
     /// Sends SIGKILL.
     fn kill(&self) -> io::Result<()>;
@@ -41,7 +42,7 @@ type FindOwner = Arc<dyn Fn(u32) -> Option<Owner> + Send + Sync>;
 pub struct ProcFs(FindOwner);
 
 impl ProcFs {
-    /// `find_owner` says whose the process with a PID is. It need not guard against the reuse of PIDs.
+    /// `find_owner` says whose the thread with an ID is. It need not guard against the reuse of IDs.
     pub fn new(find_owner: impl Fn(u32) -> Option<Owner> + Send + Sync + 'static) -> Self {
         Self(Arc::new(find_owner))
     }
@@ -63,8 +64,22 @@ struct LinuxProcess {
 }
 
 impl LinuxProcess {
+    /// A thread that has not begun to exit. `/proc` shows no mounts of one that has, and with cgroup v1 no cgroup.
+    fn living_thread(&self) -> Option<u32> {
+        let is_exiting = |stat: &Stat| stat.flags & StatFlags::PF_EXITING.bits() != 0;
+        // A process that `/proc` hides from this user counts as running.
+        let process = procfs::process::Process::new(self.pid().cast_signed()).ok();
+        let Some(process) = process.filter(|process| process.stat().is_ok_and(|main| is_exiting(&main))) else {
+            return Some(self.pid());
+        };
+        let mut threads = process.tasks().ok()?.flatten();
+        threads
+            .find(|thread| thread.stat().is_ok_and(|stat| !is_exiting(&stat)))
+            .map(|thread| thread.tid.cast_unsigned())
+    }
+
     fn read(&self, file: &str) -> Option<String> {
-        let bytes = fs::read(format!("/proc/{}/{file}", self.pid())).ok().filter(|_| !self.has_exited())?;
+        let bytes = fs::read(format!("/proc/{}/{file}", self.living_thread()?)).ok().filter(|_| !self.has_exited())?;
         Some(String::from_utf8_lossy(&bytes).into_owned())
     }
 }
@@ -78,15 +93,13 @@ impl Process for LinuxProcess {
         self.pidfd.has_exited()
     }
 
-    fn has_address_space(&self) -> bool {
-        // Linux reads a command line from the thread's address space.
-        let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten().flatten();
-        threads.any(|thread| fs::read(thread.path().join("cmdline")).is_ok_and(|line| !line.is_empty()))
+    fn is_exiting(&self) -> bool {
+        self.living_thread().is_none() && !self.has_exited()
     }
 
     fn owner(&self) -> Option<Owner> {
         // If the process is alive after the lookup, then the PID was still its own during the lookup.
-        (self.find_owner)(self.pid()).filter(|_| !self.has_exited())
+        (self.find_owner)(self.living_thread()?).filter(|_| !self.has_exited())
     }
 
     fn libcuda_version(&self) -> Option<String> {
@@ -131,9 +144,11 @@ impl PidFd {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
-
-    use rustix::process::{WaitId, WaitIdOptions, waitid};
+    use std::{
+        process::Command,
+        thread,
+        time::{Duration, Instant},
+    };
 
     use super::*;
     use crate::fixtures::owner;
@@ -154,12 +169,21 @@ mod tests {
     }
 
     #[test]
-    fn a_process_that_is_still_listed_after_its_exit_has_no_address_space() {
-        let table = ProcFs::new(|_| None);
-        let mut child = Command::new("true").spawn().unwrap();
-        waitid(WaitId::Pid(Pid::from_child(&child)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
-        let has_one = |pid| table.open(pid).unwrap().has_address_space();
-        assert_eq!([has_one(child.id()), has_one(std::process::id())], [false, true]);
+    fn a_process_whose_main_thread_has_exited_is_read_through_another() {
+        let code = "import ctypes, threading, time
+ctypes.CDLL(None).prctl(15, b') Z \\xff')  # PR_SET_NAME: a name is any bytes.
+threading.Thread(target=time.sleep, args=[600]).start()
+ctypes.CDLL(None).pthread_exit(None)";
+        let mut child = Command::new("python3").args(["-c", code]).spawn().unwrap();
+        let process = ProcFs::new(|thread| Some(owner(&thread.to_string()))).open(child.id()).unwrap();
+        let (main_thread, deadline) = (Some(owner(&child.id().to_string())), Instant::now() + Duration::from_secs(60));
+        while process.owner() == main_thread && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(10));
+        }
+        let (found, has_mounts, is_exiting) = (process.owner(), process.pipe_mount().is_some(), process.is_exiting());
+        process.kill().unwrap();
         child.wait().unwrap();
+        assert!(found.is_some() && found != main_thread, "{found:?}");
+        assert_eq!((has_mounts, is_exiting, process.is_exiting()), (true, false, false));
     }
 }

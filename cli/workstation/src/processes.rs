@@ -12,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use procfs::process::{Process, Stat};
 use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
 
 /// A process can take a while to die in the driver. After this long it is left to do so.
@@ -23,17 +24,13 @@ pub fn all() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
-/// The state's letter and the parent's PID. They follow the program's name, which may hold any character.
-fn state_and_parent(pid: u32) -> Option<(u8, u32)> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = &stat[stat.iter().rposition(|byte| *byte == b')')? + 1..];
-    let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
-    Some((*fields.next()?.as_bytes().first()?, fields.next()?.parse().ok()?))
+fn stat(pid: u32) -> Option<Stat> {
+    Process::new(pid.cast_signed()).ok()?.stat().ok()
 }
 
 /// The parent first.
 pub fn ancestors(pid: u32) -> impl Iterator<Item = u32> {
-    iter::successors(Some(pid), |pid| Some(state_and_parent(*pid)?.1)).skip(1).take(MAX_DEPTH)
+    iter::successors(Some(pid), |pid| Some(stat(*pid)?.ppid.cast_unsigned())).skip(1).take(MAX_DEPTH)
 }
 
 /// Whether it is one of NVIDIA's MPS programs, with a variable that begins like `marker`.
@@ -63,7 +60,8 @@ pub fn kill_all(find: impl Fn() -> Vec<u32>) {
 
 /// Only a subreaper finds those whose parents have exited.
 pub fn kill_descendants() {
-    let is_alive = |pid: &u32| state_and_parent(*pid).is_some_and(|(state, _)| state != b'Z');
+    // A process whose main thread has exited is shown as a zombie, although its other threads run.
+    let is_alive = |pid: &u32| stat(*pid).is_some_and(|stat| stat.state != 'Z' || stat.num_threads > 1);
     kill_all(|| all().filter(|pid| ancestors(*pid).any(|above| above == process::id())).filter(is_alive).collect());
 }
 

@@ -222,7 +222,7 @@ fn is_gpu_device(link: &Path) -> bool {
 }
 
 impl Client {
-    /// The copies of closed descriptors count until they are closed too, so an exiting client stays held until it is dead.
+    /// The copies of closed descriptors count until they are closed too: a client closes its own before it is dead.
     fn is_held(&self, hold: Duration, now: Instant) -> bool {
         !self.copies.is_empty() || self.last_close.is_some_and(|at| now < at + hold)
     }

@@ -52,9 +52,8 @@ impl Backends {
         self.processes.open(pid).is_ok_and(|process| !process.has_exited())
     }
 
-    /// An exit takes as long as Linux needs to free the process's host memory. With cgroup v1 it has no owner meanwhile.
     pub(super) fn is_exiting(&self, pid: u32) -> bool {
-        self.processes.open(pid).is_ok_and(|process| !process.has_address_space() && !process.has_exited())
+        self.processes.open(pid).is_ok_and(|process| process.is_exiting())
     }
 
     pub(super) fn now(&self) -> Instant {

@@ -13,7 +13,7 @@ const ALL: usize = MAX_CONTEXTS as usize;
 #[derive(Debug, PartialEq)]
 pub enum ContextGrant {
     Granted,
-    /// It depends on processes that are starting or being killed.
+    /// It depends on processes that are starting or exiting.
     Undecided,
     /// A container that has more must give one up first.
     NeedsRoom,
@@ -21,7 +21,7 @@ pub enum ContextGrant {
     Refused,
 }
 
-/// A dead client takes no context, even while its descriptors are held.
+/// A dead client takes no context, even while its descriptors are held. One that is leaving does not count either.
 fn in_use(seen: &Snapshot) -> usize {
     seen.sample.processes.iter().filter(|process| process.through_mps && !seen.releasing.contains(&process.pid)).count()
 }
@@ -53,6 +53,9 @@ pub fn processes_to_kill<'a>(
 /// Whether one more process of the container may start CUDA.
 pub fn grant(seen: &Snapshot, clients: &ClientTracker, asking: &Container) -> ContextGrant {
     let claimed = |container: &Container| container.mps_clients().count() + clients.starting(&container.allocation.id);
+    if seen.leaving_clients > 0 && in_use(seen) + seen.leaving_clients >= ALL {
+        return ContextGrant::Undecided;
+    }
     if claimed(asking) == 0 {
         return if in_use(seen) < ALL { ContextGrant::Granted } else { ContextGrant::Undecided };
     }

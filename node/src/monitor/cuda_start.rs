@@ -1,6 +1,6 @@
 //! Decides when a process that has asked on the start socket may start CUDA.
 //!
-//! It waits while the keeper holds memory of its container's dead processes that a neighbour may need: MPS would let it
+//! It waits while its container's exiting or dead processes have memory that a neighbour may need: MPS would let it
 //! take the whole share again. It also waits for its MPS daemon, and for a context.
 
 use tokio::sync::oneshot;

@@ -3,8 +3,8 @@
 //! Twice a second, and whenever a container or a process waits at the [`StartGate`], the monitor polls:
 //!
 //! 1. It reads the allocations from the [`Frontend`], the GPU's processes from NVML, and the keeper's status.
-//! 2. `usage`, `orphans` and `clients` attribute the GPU's memory to containers, and `external` finds the rest. That
-//!    makes a `snapshot`. `busy_time` adds what the processes have reported.
+//! 2. `listed`, `usage`, `orphans` and `clients` attribute the GPU's memory to containers, and `external` finds the
+//!    rest. That makes a `snapshot`. `busy_time` adds what the processes have reported.
 //! 3. `memory_cap` kills what is over its share, and `contexts` what would leave a neighbour no context. `outsiders`
 //!    reports processes outside MPS.
 //! 4. `daemons` and `fault` decide whether MPS has broken its clients, and `recovery` kills those that it has.
@@ -24,6 +24,7 @@ mod fault;
 mod frontend;
 mod health;
 mod killer;
+mod listed;
 mod memory_cap;
 mod orphans;
 mod outsiders;

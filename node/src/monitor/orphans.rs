@@ -1,7 +1,7 @@
-//! Follows a process's GPU memory from the start of its exit until NVML no longer lists it.
+//! Follows a process's GPU memory from the start of its exit until it is free.
 //!
-//! NVML lists such memory under the dead PID. This module remembers which container that PID was in. Memory that is not
-//! freed in time is *orphaned*: forked children still have the process's descriptors open.
+//! NVML goes on listing that memory under the process's PID. This module remembers which container the PID was in.
+//! Memory that is not freed in time is *orphaned*, usually because forked children have the process's descriptors open.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,8 +13,19 @@ use crate::{allocation::Owner, nvml::GpuProcess};
 
 /// How long the driver may take to free a dead process's memory after its last descriptor is closed.
 const RELEASE_DELAY: Duration = Duration::from_secs(2);
+/// How long processes may take to exit. After that their memory is no longer expected to become free.
+const EXIT_LIMIT: Duration = Duration::from_secs(60);
 
-/// The memory of containers' processes that are exiting or dead.
+/// What keeps the memory of a process that no longer runs, and will end by itself.
+#[derive(Clone, Copy, PartialEq)]
+pub enum KeptBy {
+    /// The keeper holds its descriptors, or may.
+    Hold,
+    /// The process, or its deleted workload, has not finished exiting.
+    Exit,
+}
+
+/// The memory of processes that are exiting or dead.
 #[derive(Debug, Default, PartialEq)]
 pub struct LeftMemory {
     /// The PIDs whose memory is still expected to become free.
@@ -23,39 +34,49 @@ pub struct LeftMemory {
 }
 
 #[derive(Default)]
+struct Known {
+    owner: Option<Owner>,
+    /// When the process was last alive, or something kept its memory that ends by itself.
+    last_kept: Option<Instant>,
+    exiting_since: Option<Instant>,
+}
+
+#[derive(Default)]
 pub struct OrphanTracker {
-    /// For each PID that NVML lists: its owner, and when the process was last alive or its memory was due to be freed.
-    owners: BTreeMap<u32, (Owner, Instant)>,
+    /// For each PID that NVML lists.
+    known: BTreeMap<u32, Known>,
 }
 
 impl OrphanTracker {
     /// `listed` are all processes that NVML lists, and `living` those of them that are alive and have an owner.
     /// `started_by` gives the owner of one that has started CUDA, since its whole life may pass between two polls.
-    /// `will_be_freed` says whether something that will end by itself, such as the keeper's hold, keeps its memory.
     pub fn update<'a>(
         &mut self,
         listed: &[GpuProcess],
         living: &[OwnedProcess],
         started_by: impl Fn(u32) -> Option<&'a Owner>,
-        will_be_freed: impl Fn(u32, &Owner) -> bool,
+        kept_by: impl Fn(u32, Option<&Owner>) -> Option<KeptBy>,
         now: Instant,
     ) -> LeftMemory {
-        let mut before = std::mem::take(&mut self.owners);
-        self.owners.extend(living.iter().map(|owned| (owned.process.pid, (owned.owner.clone(), now))));
+        self.known.retain(|pid, _| listed.iter().any(|process| process.pid == *pid));
+        let alive = |owner: &Owner| Known { owner: Some(owner.clone()), last_kept: Some(now), exiting_since: None };
         let mut left = LeftMemory::default();
         for &GpuProcess { pid, used_mib, .. } in listed {
-            if self.owners.contains_key(&pid) {
+            if let Some(owned) = living.iter().find(|owned| owned.process.pid == pid) {
+                self.known.insert(pid, alive(&owned.owner));
                 continue;
             }
-            let known = before.remove(&pid).or_else(|| Some((started_by(pid)?.clone(), now)));
-            let Some((owner, since)) = known else { continue };
-            let since = if will_be_freed(pid, &owner) { now } else { since };
-            if now - since < RELEASE_DELAY {
-                left.being_freed.insert(pid);
-            } else {
-                left.orphans.push(OrphanedMemory { owner: owner.clone(), used_mib });
+            let known = self.known.entry(pid).or_insert_with(|| started_by(pid).map(alive).unwrap_or_default());
+            let is_kept = kept_by(pid, known.owner.as_ref())
+                .is_some_and(|by| by == KeptBy::Hold || now - *known.exiting_since.get_or_insert(now) < EXIT_LIMIT);
+            if is_kept {
+                known.last_kept = Some(now);
             }
-            self.owners.insert(pid, (owner, since));
+            if known.last_kept.is_some_and(|at| now - at < RELEASE_DELAY) {
+                left.being_freed.insert(pid);
+            } else if let Some(owner) = known.owner.clone() {
+                left.orphans.push(OrphanedMemory { owner, used_mib });
+            }
         }
         left
     }
@@ -71,15 +92,20 @@ mod tests {
         let listed = [GpuProcess { pid: 1, used_mib: 3000, through_mps: true }];
         let (mut tracker, start) = (OrphanTracker::default(), Instant::now());
         let mut poll = |second, listed: &[GpuProcess], living: &[OwnedProcess], is_held: bool| {
-            let left = tracker.update(listed, living, |_| None, |_, _| is_held, start + Duration::from_secs(second));
+            let kept_by = |_, _: Option<&Owner>| is_held.then_some(KeptBy::Hold);
+            let left = tracker.update(listed, living, |_| None, kept_by, start + Duration::from_secs(second));
             (Vec::from_iter(left.being_freed), left.orphans)
         };
         let living = [OwnedProcess { process: listed[0].clone(), owner: owner("a") }];
         assert_eq!(poll(0, &listed, &living, false), (vec![], vec![]));
-        assert_eq!(poll(9, &listed, &[], true), (vec![1], vec![]));
-        assert_eq!(poll(10, &listed, &[], false), (vec![1], vec![]));
-        assert_eq!(poll(11, &listed, &[], false), (vec![], vec![OrphanedMemory { owner: owner("a"), used_mib: 3000 }]));
-        assert_eq!(poll(12, &[], &[], false), (vec![], vec![]));
-        assert_eq!(poll(13, &listed, &[], false), (vec![], vec![]), "a process in no container has that PID now");
+        assert_eq!(poll(1, &listed, &[], true), (vec![1], vec![]));
+        assert_eq!(poll(99, &listed, &[], true), (vec![1], vec![]));
+        assert_eq!(poll(100, &listed, &[], false), (vec![1], vec![]));
+        assert_eq!(
+            poll(101, &listed, &[], false),
+            (vec![], vec![OrphanedMemory { owner: owner("a"), used_mib: 3000 }])
+        );
+        assert_eq!(poll(102, &[], &[], false), (vec![], vec![]));
+        assert_eq!(poll(103, &listed, &[], false), (vec![], vec![]), "a process in no container has that PID now");
     }
 }

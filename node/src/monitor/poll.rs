@@ -1,6 +1,6 @@
 //! One poll of one GPU: gathers what NVML, the keeper and MPS report, calls the modules that decide, and acts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Context;
 use gpushare_api::gpu::{Health, Mode, MpsState, NEARLY_ALL_CONTEXTS};
@@ -19,8 +19,9 @@ use super::{
     frontend::{Frontend, GpuEvent},
     health::HealthTracker,
     killer::Killer,
+    listed::{Listed, Sorted},
     memory_cap::MemoryCap,
-    orphans::{LeftMemory, OrphanTracker},
+    orphans::OrphanTracker,
     outsiders::Outsiders,
     protection::ProtectionTracker,
     recovery,
@@ -30,12 +31,11 @@ use super::{
     separation::Separation,
     snapshot::Snapshot,
     start_gate::StartConditions,
-    usage::{self, Container, OwnedProcess},
+    usage::{self, Container},
 };
 use crate::{
-    allocation::Owner,
     gpu::GpuInfo,
-    keeper::protocol::{DaemonRequest, DaemonStatus},
+    keeper::protocol::DaemonRequest,
     nvml::GpuSample,
     state_dir::{DaemonId, SHARED_DAEMON},
 };
@@ -131,10 +131,16 @@ impl Monitor {
         };
         let keeper = self.query_keeper(&sample).await;
         let (daemon, now) = (keeper.clone().unwrap_or_default(), self.backends.now());
-        let living = self.living_processes(&sample, &daemon.draining);
-        let left = self.left_memory(&sample, &living, &keeper);
-        let containers = usage::by_container(&allocations, &living, &left.orphans);
-        let releasing = self.releasing(&sample, &living, &left, &daemon);
+        self.killer.forget_exited();
+        let listed = Listed {
+            sample: &sample,
+            keeper: &keeper,
+            backends: &self.backends,
+            frontend: &*self.report.frontend,
+            killer: &self.killer,
+        };
+        let Sorted { living, orphans, mut releasing, leaving_clients } = listed.sort(&mut self.orphans, &self.clients);
+        let containers = usage::by_container(&allocations, &living, &orphans);
         let seen = Snapshot {
             now,
             sample: &sample,
@@ -142,6 +148,7 @@ impl Monitor {
             daemon: &daemon,
             containers: &containers,
             releasing: &releasing,
+            leaving_clients,
         };
 
         self.measure(&seen).await;
@@ -159,7 +166,7 @@ impl Monitor {
             }
         }
         // The processes that this poll has killed count too.
-        let releasing = self.releasing(&sample, &living, &left, &daemon);
+        releasing.extend(sample.processes.iter().map(|process| process.pid).filter(|pid| self.killer.is_dying(*pid)));
         let has_room = usage::has_room_to_start(&containers, &sample, &releasing);
         Some(StartConditions { unhealthy: None, releasing, has_room })
     }
@@ -198,26 +205,6 @@ impl Monitor {
             // If this fails, they are announced again for as long as they are not held.
             let _ = self.backends.keeper.send(&DaemonRequest { clients, ..self.keeper_request() }).await;
         }
-    }
-
-    /// The sample's processes that are alive and in a container. NVML lists a `draining` client under its old PID,
-    /// which an unrelated process may have by now.
-    fn living_processes(&mut self, sample: &GpuSample, draining: &[u32]) -> Vec<OwnedProcess> {
-        self.killer.forget_exited();
-        let candidates = sample.processes.iter().filter(|p| !draining.contains(&p.pid) && !self.killer.is_dying(p.pid));
-        let owner = |pid| self.backends.processes.open(pid).ok()?.owner();
-        candidates.filter_map(|p| Some(OwnedProcess { process: p.clone(), owner: owner(p.pid)? })).collect()
-    }
-
-    fn left_memory(&mut self, sample: &GpuSample, living: &[OwnedProcess], keeper: &KeeperResult) -> LeftMemory {
-        let will_be_freed = |pid, owner: &Owner| {
-            let may_be_held = keeper.as_ref().map_or(true, |status| status.draining.contains(&pid));
-            // The children that keep a dead process's memory are killed with their workload.
-            let was_deleted = || !self.report.frontend.is_active(&owner.workload) && !self.backends.is_alive(pid);
-            may_be_held || self.backends.is_exiting(pid) || was_deleted()
-        };
-        let started_by = |pid| self.clients.owner_of(pid);
-        self.orphans.update(&sample.processes, living, started_by, will_be_freed, self.backends.now())
     }
 
     async fn measure(&mut self, seen: &Snapshot<'_>) {
@@ -386,25 +373,5 @@ impl Monitor {
         };
         self.health.on_check(result, now);
         self.report.status.first_check_done = true;
-    }
-
-    /// See [`Snapshot::releasing`].
-    fn releasing(
-        &self,
-        sample: &GpuSample,
-        living: &[OwnedProcess],
-        left: &LeftMemory,
-        daemon: &DaemonStatus,
-    ) -> BTreeSet<u32> {
-        // Only the keeper knows the clients that died before this monitor started. It moves one from `held` to
-        // `draining` a moment after its death.
-        let has_died =
-            |pid| daemon.draining.contains(&pid) || (daemon.held.contains(&pid) && !self.backends.is_alive(pid));
-        let deleted = living.iter().filter(|owned| !self.report.frontend.is_active(&owned.owner.workload));
-        let listed = sample.processes.iter().map(|process| process.pid);
-        listed
-            .filter(|pid| left.being_freed.contains(pid) || has_died(*pid) || self.killer.is_dying(*pid))
-            .chain(deleted.map(|d| d.process.pid))
-            .collect()
     }
 }

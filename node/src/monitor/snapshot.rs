@@ -15,6 +15,8 @@ pub struct Snapshot<'a> {
     /// The processes whose memory will soon be free: those that we killed, those that are exiting or have exited,
     /// and those of workloads that were deleted by force.
     pub releasing: &'a BTreeSet<u32>,
+    /// How many of those still have an MPS context, because they have not exited yet.
+    pub leaving_clients: usize,
 }
 
 impl<'a> Snapshot<'a> {

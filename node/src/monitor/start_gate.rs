@@ -32,7 +32,7 @@ pub(super) struct StartRequest {
 pub(super) struct StartConditions {
     /// Why the GPU is not healthy.
     pub unhealthy: Option<String>,
-    /// The processes that still have GPU memory, although they are dead or their workload was deleted.
+    /// The processes that still have GPU memory, although they are exiting or dead, or their workload was deleted.
     pub releasing: BTreeSet<u32>,
     /// No container is likely to need that memory.
     pub has_room: bool,
@@ -60,7 +60,7 @@ impl Waiter {
         }
         let awaited = self.awaited.get_or_insert_with(|| releasing.clone());
         let may_start = (self.mode == Mode::Shared && has_room) || releasing.is_disjoint(awaited);
-        (!may_start).then(|| "the memory of an exited process is held until its kernels have finished".to_owned())
+        (!may_start).then(|| "the memory of a stopped process is not free yet".to_owned())
     }
 }
 

@@ -35,6 +35,21 @@ async fn a_container_alone_may_take_every_context_and_gives_its_newest_to_newcom
 }
 
 #[tokio::test]
+async fn a_process_waits_for_the_last_context_while_its_owner_exits_and_no_one_is_killed_for_it() {
+    let mut harness = with_contexts(47).await;
+    harness.machine().allocations.push(allocation("b", Some(1)));
+    harness.machine().spawn_client(1, "b", 50);
+    harness.poll().await;
+    harness.machine().exiting.insert(1);
+    let mut is_waiting = harness.start_cuda(2, "b");
+    harness.poll_for_seconds(3).await;
+    assert!(is_waiting());
+    harness.machine().die(1);
+    harness.poll().await;
+    assert_eq!((is_waiting(), harness.machine().actions.clone()), (false, vec![]));
+}
+
+#[tokio::test]
 async fn the_container_with_the_most_contexts_gives_way_even_if_anothers_are_newer() {
     let mut harness = with_contexts(45).await;
     harness.machine().allocations.push(allocation("b", Some(1)));

@@ -79,7 +79,7 @@ pub struct Machine {
     pub check_fails: bool,
     /// Processes that take their time to exit after SIGKILL.
     pub slow_to_exit: BTreeSet<u32>,
-    /// Processes whose exit has begun. As with cgroup v1, they have no owner.
+    /// Processes whose exit has begun.
     pub exiting: BTreeSet<u32>,
     /// Processes whose forked children keep their GPU memory after their death.
     pub has_children: BTreeSet<u32>,
@@ -369,12 +369,12 @@ impl Process for FakeProcess {
         self.fake.machine().processes.get(&self.pid) != Some(&self.owner)
     }
 
-    fn has_address_space(&self) -> bool {
-        !self.has_exited() && !self.fake.machine().exiting.contains(&self.pid)
+    fn is_exiting(&self) -> bool {
+        !self.has_exited() && self.fake.machine().exiting.contains(&self.pid)
     }
 
     fn owner(&self) -> Option<Owner> {
-        self.owner.clone().filter(|_| self.has_address_space())
+        self.owner.clone().filter(|_| !self.has_exited() && !self.is_exiting())
     }
 
     fn libcuda_version(&self) -> Option<String> {

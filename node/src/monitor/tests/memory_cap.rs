@@ -1,4 +1,4 @@
-//! Which processes the memory cap kills, what it reports, and when a new container waits for memory.
+//! Which processes the memory cap kills, and what it reports.
 
 use super::{Harness, fakes::Action::*};
 use crate::{

@@ -9,10 +9,12 @@ async fn must_wait(harness: &mut Harness, waiter: &mut Waiter) -> bool {
     waiter.blocker(harness.poll_for(&[Mode::Shared]).await.unwrap()).is_some()
 }
 
-/// Each stage between the SIGKILL of process 1 and the end of its memory, with the number of polls that see it.
-const STAGES_OF_AN_EXIT: [(&str, u32, fn(&mut Machine)); 5] = [
+/// Its description, the number of polls that see it, and what begins it.
+type Stage = (&'static str, u32, fn(&mut Machine));
+
+/// From the SIGKILL of process 1 to the end of its memory.
+const STAGES_OF_AN_EXIT: [Stage; 4] = [
     ("Linux frees its host memory", 20, |machine| machine.exiting.extend([1])),
-    ("a keeper of 0.1 has seen it close its descriptors", 20, |machine| machine.keeper.as_mut().unwrap().held.clear()),
     ("the keeper has not noticed its death", 1, |machine| {
         machine.has_children.insert(1);
         machine.exit(1);
@@ -23,21 +25,40 @@ const STAGES_OF_AN_EXIT: [(&str, u32, fn(&mut Machine)); 5] = [
 
 #[tokio::test]
 async fn a_container_waits_through_every_stage_of_a_deleted_workloads_exit() {
-    let mut harness = Harness::healthy().await;
-    harness.machine().spawn_client(1, "deleted", 9000);
-    let mut first = Waiter::new(Mode::Shared);
-    assert!(must_wait(&mut harness, &mut first).await);
-    for (stage, polls, enter) in STAGES_OF_AN_EXIT {
-        enter(&mut harness.machine());
-        for _ in 0..polls {
-            let conditions = harness.poll_for(&[Mode::Shared]).await.unwrap();
-            assert!(first.blocker(conditions.clone()).is_some(), "{stage}");
-            assert!(Waiter::new(Mode::Shared).blocker(conditions).is_some(), "one that asks only now, as {stage}");
-            assert_eq!((harness.take_events(), harness.status().external_mib), (vec![], 0), "{stage}");
+    // A monitor that has started during the exit does not know whose the process was.
+    for has_seen_it_alive in [true, false] {
+        let mut harness = Harness::healthy().await;
+        harness.machine().spawn_client(1, "deleted", 9000);
+        let mut first = Waiter::new(Mode::Shared);
+        if has_seen_it_alive {
+            assert!(must_wait(&mut harness, &mut first).await);
         }
+        for (stage, polls, enter) in STAGES_OF_AN_EXIT {
+            enter(&mut harness.machine());
+            for _ in 0..polls {
+                let conditions = harness.poll_for(&[Mode::Shared]).await.unwrap();
+                assert!(first.blocker(conditions.clone()).is_some(), "{stage}");
+                assert!(Waiter::new(Mode::Shared).blocker(conditions).is_some(), "one that asks only now, as {stage}");
+                assert_eq!((harness.take_events(), harness.status().external_mib), (vec![], 0), "{stage}");
+            }
+        }
+        harness.machine().release(1);
+        assert!(!must_wait(&mut harness, &mut first).await);
     }
-    harness.machine().release(1);
-    assert!(!must_wait(&mut harness, &mut first).await);
+}
+
+#[tokio::test]
+async fn memory_that_an_exit_has_not_freed_in_a_minute_is_left_out_of_placement() {
+    for (stage, _, enter) in &STAGES_OF_AN_EXIT[..2] {
+        let mut harness = Harness::healthy().await;
+        harness.machine().spawn_client(1, "deleted", 9000);
+        harness.poll().await;
+        enter(&mut harness.machine());
+        harness.poll_for_seconds(59).await;
+        assert_eq!(harness.status().external_mib, 0, "{stage}");
+        harness.poll_for_seconds(7).await;
+        assert!(harness.status().external_mib > 0, "{stage}");
+    }
 }
 
 #[tokio::test]
