@@ -50,6 +50,18 @@ def test_waiting_runs_start_in_their_order_as_room_comes_free(user):
         assert following.report()["mps"]
 
 
+def test_a_waiting_run_gets_its_memory_although_the_run_before_it_is_slow_to_exit(user):
+    # Its exit lasts as long as Linux needs to free its host memory.
+    code = "gpu = Gpu(); gpu.allocate(12000); weights = b'x' * (4 << 30); report(); input(); os._exit(0)"
+    holder = user.run("--gpu 0", python(code))
+    holder.report()
+    wait_for(lambda: user.view("top")["pods"][0]["usedMib"] > 12000, "the daemon to see its memory")
+    waiting = user.run("--gpu 0 --memory 10Gi --wait", python("report(got=Gpu().can_allocate(9000))"))
+    assert "waiting" in waiting.stderr.readline()
+    print(file=holder.stdin, flush=True)
+    assert waiting.report() == {"got": True}
+
+
 def test_the_flags_reach_cuda_and_an_unsafe_cap_is_lowered_aloud(user):
     code = """
         priority, mib = os.environ["CUDA_MPS_CLIENT_PRIORITY"], os.environ["GPUSHARE_MEMORY_MIB"]

@@ -56,6 +56,10 @@ impl Backends {
         self.processes.open(pid).is_ok_and(|process| process.is_exiting())
     }
 
+    pub(super) fn is_running(&self, pid: u32) -> bool {
+        !self.is_exiting(pid) && self.is_alive(pid)
+    }
+
     pub(super) fn now(&self) -> Instant {
         (self.clock)()
     }

@@ -42,7 +42,7 @@ impl ClientTracker {
     }
 
     /// Returns the MPS clients that have a context for the first time.
-    pub fn update(&mut self, seen: &Snapshot, is_alive: impl Fn(u32) -> bool) -> Vec<u32> {
+    pub fn update(&mut self, seen: &Snapshot, is_running: impl Fn(u32) -> bool) -> Vec<u32> {
         let starting = self.clients.iter().filter(|(_, client)| client.starting_since.is_some());
         self.unseen = starting
             .map(|(&pid, client)| UnseenClient {
@@ -53,7 +53,7 @@ impl ClientTracker {
             .collect();
         self.clients.retain(|pid, client| {
             // A dead process is unseen for this poll only, however long the keeper holds its memory.
-            client.starting_since = client.starting_since.filter(|_| is_alive(*pid));
+            client.starting_since = client.starting_since.filter(|_| is_running(*pid));
             seen.has_context(*pid) || client.starting_since.is_some_and(|since| seen.now - since < CONTEXT_EXPECTED)
         });
         let mut new = Vec::new();

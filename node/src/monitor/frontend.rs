@@ -41,6 +41,8 @@ pub struct GpuStatus {
     /// `None` until the keeper has been asked.
     pub kill_protection: Option<KillProtection>,
     pub used_mib: u64,
+    /// Some of that is of processes that are going away, and may be in no container's `usage`.
+    pub is_releasing: bool,
     pub utilization_percent: Option<u32>,
     /// Counts the faults that broke a container, and the hardware failures.
     pub faults: u64,

@@ -37,7 +37,6 @@ impl Listed<'_> {
         let left = tracker.update(all, &living, |pid| clients.owner_of(pid), kept_by, self.backends.now());
 
         let mut releasing = left.being_freed;
-        releasing.extend(all.iter().map(|process| process.pid).filter(|pid| self.killer.is_dying(*pid)));
         releasing.extend(living.iter().filter(|owned| self.was_deleted(&owned.owner)).map(|owned| owned.process.pid));
         let is_leaving = |pid| releasing.contains(&pid) && !self.is_draining(pid) && self.backends.is_alive(pid);
         let leaving_clients = all.iter().filter(|process| process.through_mps && is_leaving(process.pid)).count();
@@ -54,15 +53,17 @@ impl Listed<'_> {
 
     fn kept_by(&self, pid: u32, owner: Option<&Owner>) -> Option<KeptBy> {
         let is_dead = !self.backends.is_alive(pid);
-        let may_be_held = match self.keeper {
-            // The keeper moves a client from `held` to `draining` a moment after its death.
-            Ok(status) => status.draining.contains(&pid) || (is_dead && status.held.contains(&pid)),
-            Err(_) => owner.is_some(),
+        // The keeper moves a client from `held` to `draining` a moment after its death.
+        if self.is_draining(pid) || (is_dead && self.keeper.as_ref().is_ok_and(|status| status.held.contains(&pid))) {
+            return Some(KeptBy::Hold);
+        }
+        let is_ending = if is_dead {
+            // A keeper that does not answer may hold it. Children that keep its memory are killed with their workload.
+            owner.is_some_and(|owner| self.keeper.is_err() || self.was_deleted(owner))
+        } else {
+            self.killer.is_dying(pid) || self.backends.is_exiting(pid)
         };
-        // The children that keep a dead process's memory are killed with their workload.
-        let is_ending =
-            || self.backends.is_exiting(pid) || (is_dead && owner.is_some_and(|owner| self.was_deleted(owner)));
-        if may_be_held { Some(KeptBy::Hold) } else { is_ending().then_some(KeptBy::Exit) }
+        is_ending.then_some(KeptBy::Exit)
     }
 
     fn is_draining(&self, pid: u32) -> bool {

@@ -19,9 +19,9 @@ const EXIT_LIMIT: Duration = Duration::from_secs(60);
 /// What keeps the memory of a process that no longer runs, and will end by itself.
 #[derive(Clone, Copy, PartialEq)]
 pub enum KeptBy {
-    /// The keeper holds its descriptors, or may.
+    /// The keeper holds its descriptors.
     Hold,
-    /// The process, or its deleted workload, has not finished exiting.
+    /// The process, or another that has its descriptors, is expected to finish with them soon.
     Exit,
 }
 
@@ -67,8 +67,9 @@ impl OrphanTracker {
                 continue;
             }
             let known = self.known.entry(pid).or_insert_with(|| started_by(pid).map(alive).unwrap_or_default());
-            let is_kept = kept_by(pid, known.owner.as_ref())
-                .is_some_and(|by| by == KeptBy::Hold || now - *known.exiting_since.get_or_insert(now) < EXIT_LIMIT);
+            let kept_by = kept_by(pid, known.owner.as_ref());
+            known.exiting_since = (kept_by == Some(KeptBy::Exit)).then(|| known.exiting_since.unwrap_or(now));
+            let is_kept = kept_by.is_some() && known.exiting_since.is_none_or(|since| now - since < EXIT_LIMIT);
             if is_kept {
                 known.last_kept = Some(now);
             }

@@ -166,7 +166,7 @@ impl Monitor {
             }
         }
         // The processes that this poll has killed count too.
-        releasing.extend(sample.processes.iter().map(|process| process.pid).filter(|pid| self.killer.is_dying(*pid)));
+        releasing.extend(living.iter().map(|owned| owned.process.pid).filter(|pid| self.killer.is_dying(*pid)));
         let has_room = usage::has_room_to_start(&containers, &sample, &releasing);
         Some(StartConditions { unhealthy: None, releasing, has_room })
     }
@@ -208,13 +208,14 @@ impl Monitor {
     }
 
     async fn measure(&mut self, seen: &Snapshot<'_>) {
-        let new_clients = self.clients.update(seen, |pid| self.backends.is_alive(pid));
+        let new_clients = self.clients.update(seen, |pid| self.backends.is_running(pid));
         self.separation.find_immovable(seen, &new_clients, &self.backends);
         self.announce_to_keeper(new_clients).await;
 
         let status = &mut self.report.status;
         (status.used_mib, status.utilization_percent) = (seen.sample.used_mib, seen.sample.utilization_percent);
         status.usage = usage::summarize(seen.containers, &status.usage);
+        status.is_releasing = !seen.releasing.is_empty();
         status.kill_protection = Some(self.protection.update(seen, self.hold_seconds));
         let reported = self.backends.activity.exchange(busy_time::processes_on_gpu(seen, &self.clients));
         let events = self.busy_time.update(seen, &reported, &mut status.usage);
@@ -271,8 +272,11 @@ impl Monitor {
         for client in self.clients.unseen() {
             let container = seen.shares().find(|container| container.allocation.id == client.container);
             if let Some(daemon) = container.and_then(|container| found.get_mut(&assigned(container))) {
-                daemon.diagnosis.add_if_broken(client, |pid| self.backends.is_alive(pid));
+                daemon.diagnosis.add_if_broken(client, |pid| self.backends.is_running(pid));
             }
+        }
+        for daemon in found.values_mut() {
+            daemon.diagnosis.add_exiting(&self.clients, |pid| self.backends.is_exiting(pid));
         }
 
         recovery::kill_broken(

@@ -22,7 +22,8 @@ pub struct OwnedProcess {
     pub owner: Owner,
 }
 
-/// The memory of a dead process, kept by the descriptors that its forked children inherited.
+/// The memory of a process that no longer runs in its container. Usually forked children keep it, through the
+/// descriptors that they inherited.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OrphanedMemory {
     pub owner: Owner,

@@ -154,7 +154,7 @@ impl Session<'_> {
         // The gate asks MPS itself, which takes longer than all the rest of a start.
         let is_plain = {
             let runs = runs.borrow();
-            runs.statuses.get(&gpu.uuid).is_some_and(|status| status.health == Health::Healthy)
+            runs.statuses.get(&gpu.uuid).is_some_and(|status| status.health == Health::Healthy && !status.is_releasing)
                 && runs.on(&gpu.uuid).all(|run| !run.holds_dead_memory())
         };
         if !is_plain {

@@ -17,7 +17,10 @@ use gpushare_api::gpu::MpsState;
 
 pub use self::server::ServerQuery;
 use self::{outage::OutageTracker, server::ServerState};
-use super::{clients::UnseenClient, usage::Container};
+use super::{
+    clients::{ClientTracker, UnseenClient},
+    usage::Container,
+};
 use crate::{
     allocation::{AllocationId, Owner},
     keeper::protocol::{DAEMON_EXITED, DaemonStatus, FATAL_GPU_ERROR, SERVER_EXITED},
@@ -48,10 +51,18 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// A process can make its context and be broken between two polls. One that lives and is not the server's client
     /// yet has come to no harm.
-    pub fn add_if_broken(&mut self, client: &UnseenClient, is_alive: impl Fn(u32) -> bool) {
-        if self.cause.is_some() && (self.pids_to_kill.contains(&client.pid) || !is_alive(client.pid)) {
+    pub fn add_if_broken(&mut self, client: &UnseenClient, is_running: impl Fn(u32) -> bool) {
+        if self.cause.is_some() && (self.pids_to_kill.contains(&client.pid) || !is_running(client.pid)) {
             self.affected.insert(client.container.clone());
             self.containers_to_kill.insert(client.owner.clone());
+        }
+    }
+
+    /// A broken client that has begun to exit no longer shows its container.
+    pub fn add_exiting(&mut self, clients: &ClientTracker, is_exiting: impl Fn(u32) -> bool) {
+        for &pid in self.pids_to_kill.iter().filter(|pid| is_exiting(**pid)) {
+            self.affected.extend(clients.container_of(pid).cloned());
+            self.containers_to_kill.extend(clients.owner_of(pid).cloned());
         }
     }
 }

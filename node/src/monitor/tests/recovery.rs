@@ -76,6 +76,29 @@ async fn a_container_whose_worker_exited_in_a_fault_is_still_killed() {
     assert_eq!(harness.take_events(), [fault_of_a("logged")]);
 }
 
+#[tokio::test]
+async fn a_container_whose_worker_is_still_exiting_when_a_query_finds_its_fault_is_killed_and_told() {
+    let mut harness = with_a_worker().await;
+    harness.machine().exiting.insert(2);
+    harness.poll().await;
+    harness.machine().fault_by(2);
+    harness.poll_until(Health::Faulted).await;
+    assert_eq!(harness.machine().living(), [3]);
+    assert_eq!(harness.take_events(), [fault_of_a(FATAL_GPU_ERROR)]);
+}
+
+#[tokio::test]
+async fn a_new_worker_that_is_exiting_after_its_servers_death_has_its_container_killed_and_told() {
+    let mut harness = with_a_starting_worker().await;
+    harness.machine().spawn_client(2, "a", 600);
+    harness.machine().server = None;
+    harness.machine().fault();
+    harness.machine().exiting.insert(2);
+    harness.poll().await;
+    assert!(!harness.machine().living().contains(&1));
+    assert_eq!(harness.take_events(), [fault_of_a("logged")]);
+}
+
 /// Container `a` has a main process, 1, and a worker, 2, that has just been allowed to start CUDA.
 async fn with_a_starting_worker() -> Harness {
     let mut harness = Harness::healthy().await;

@@ -62,6 +62,33 @@ async fn memory_that_an_exit_has_not_freed_in_a_minute_is_left_out_of_placement(
 }
 
 #[tokio::test]
+async fn a_whole_gpu_is_given_after_a_minute_although_a_killed_process_hangs_or_the_keeper_is_down() {
+    let troubles: [fn(&mut Machine); 2] = [
+        |machine| {
+            machine.on_gpu[0].used_mib = 5000;
+            machine.slow_to_exit.insert(1);
+        },
+        |machine| {
+            machine.die(1);
+            machine.keeper = None;
+        },
+    ];
+    for trouble in troubles {
+        let mut harness = Harness::healthy().await;
+        harness.machine().spawn_client(1, "a", 3000);
+        harness.poll().await;
+        trouble(&mut harness.machine());
+        harness.poll().await;
+        harness.machine().allocations = vec![allocation("whole", None)];
+        let mut waiter = Waiter::new(Mode::Whole);
+        harness.poll_for_seconds(58).await;
+        assert!(must_wait(&mut harness, &mut waiter).await);
+        harness.poll_for_seconds(5).await;
+        assert!(!must_wait(&mut harness, &mut waiter).await);
+    }
+}
+
+#[tokio::test]
 async fn a_process_waits_through_every_stage_of_its_predecessors_exit() {
     let mut harness = Harness::healthy().await;
     harness.machine().allocations[1].memory_gib = Some(10);
