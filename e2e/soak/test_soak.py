@@ -37,7 +37,7 @@ class Chaos:
         self.random.choice(self.ns.pods(named="gib-")).delete(grace=self.random.choice([0, 1]), wait=False)
 
     def kill_a_container(self):
-        os.kill(self.random.choice(self.ns.pods(named="gib-")).host_pid(), signal.SIGKILL)
+        os.kill(self.random.choice(self.ns.pods(named="gib-")).host_pid_now(), signal.SIGKILL)
 
     def empty_the_state_folder(self):
         for entry in Path("/var/lib/gpushare").iterdir():

@@ -176,16 +176,16 @@ class Pod:
         """Runs another snippet in the container, and returns its output."""
         return self.exec(*_python(code), container=container, fails=fails)
 
+    def host_pid_now(self, container: str | None = None) -> int:
+        """The PID, on the first node, of the container's first process. It is an error if that does not run."""
+        task = self.status(container)["containerID"].partition("://")[2]
+        rows = (line.split() for line in run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines())
+        return {row[0]: int(row[1]) for row in rows if row[2] == "RUNNING"}[task]
+
     def host_pid(self, container: str | None = None) -> int:
-        """The PID, on the first node, of the container's first process."""
-
-        def find() -> int:
-            task = self.status(container)["containerID"].partition("://")[2]
-            rows = (line.split() for line in run("ctr", "--namespace=k8s.io", "tasks", "list").splitlines())
-            return int({row[0]: row[1] for row in rows}[task])
-
+        """As `host_pid_now`, once the container runs."""
         # A container can write its log before the kubelet has written its status.
-        return wait_for(find, f"a running container in the status of {self}")
+        return wait_for(lambda: self.host_pid_now(container), f"a running container in the status of {self}")
 
     def touch(self, path: str, container: str | None = None) -> None:
         """Lets a snippet that is in `wait_for_file` go on. An exec would fail if the container then exited first."""
