@@ -55,7 +55,13 @@ def test_each_mistake_has_its_message_and_the_status_that_env_would_give(user):
         user.wait_until_nothing_is_left()
 
 
-def test_a_signal_arrives_once_whether_it_is_sent_to_gpushare_or_to_its_group(user):
+def is_asleep(pid):
+    """Whether it has taken up every signal so far. Until then, Linux merges another of the same number with it."""
+    threads = sorted(Path(f"/proc/{pid}/task").iterdir(), key=lambda thread: thread.name != str(pid))
+    return all("State:\tS" in (thread / "status").read_text() for thread in threads)
+
+
+def reporting_signals(user):
     code = """
         numbers = {signal.SIGINT, signal.SIGUSR2}
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -65,14 +71,32 @@ def test_a_signal_arrives_once_whether_it_is_sent_to_gpushare_or_to_its_group(us
     """
     run = user.run("", python(code))
     run.report()
-
     wait_for(lambda: all(map(catches_signals, [run.pid, *user.named("signal-witness")])), "the handlers")
+    return run
+
+
+def assert_signals_arrive_once(run):
     for send in (os.kill, os.killpg) * 5:
         send(run.pid, signal.SIGINT)
         assert run.report() == {"got": signal.SIGINT}
-        # A second SIGINT would be passed on before this one.
-        run.send_signal(signal.SIGUSR2)
+        wait_for(lambda: is_asleep(run.pid), "gpushare to take up the signal")
+        # A second SIGINT would come before this one.
+        os.kill(run.pid, signal.SIGUSR2)
         assert run.report() == {"got": signal.SIGUSR2}
+
+
+def test_a_signal_arrives_once_whether_it_is_sent_to_gpushare_or_to_its_group(user):
+    assert_signals_arrive_once(reporting_signals(user))
+
+
+def test_one_late_answer_of_the_witness_does_not_confuse_later_signals(user):
+    run = reporting_signals(user)
+    [witness] = user.named("signal-witness")
+    os.kill(witness, signal.SIGSTOP)
+    os.kill(run.pid, signal.SIGUSR2)
+    assert run.report() == {"got": signal.SIGUSR2}
+    os.kill(witness, signal.SIGCONT)
+    assert_signals_arrive_once(run)
 
 
 def test_a_command_that_has_left_the_group_gets_its_signals_and_outlives_a_sigterm_to_every_helper(user):

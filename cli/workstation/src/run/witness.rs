@@ -24,7 +24,11 @@ pub const NAME: &str = "witness";
 pub const FORWARDED: [i32; 8] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH];
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Witness(UnixStream);
+pub struct Witness {
+    stream: UnixStream,
+    /// The questions whose answers have not been read, because they did not come in time.
+    unanswered: usize,
+}
 
 impl Witness {
     /// The process exits when the front does.
@@ -34,13 +38,20 @@ impl Witness {
         let (input, output) = (OwnedFd::from(theirs.try_clone()?), OwnedFd::from(theirs));
         let mut witness = processes::own_program(NAME);
         witness.stdin(input).stdout(output).stderr(Stdio::null()).spawn().context("starting a helper process")?;
-        Ok(Self(ours))
+        Ok(Self { stream: ours, unanswered: 0 })
     }
 
     /// Without an answer it is false: a signal that comes twice does less harm than one that is lost.
     pub fn also_got(&mut self, signal: i32) -> bool {
         let mut answer = [0];
-        self.0.write_all(&[signal as u8]).and_then(|()| self.0.read_exact(&mut answer)).is_ok() && answer == [1]
+        if self.stream.write_all(&[signal as u8]).is_err() {
+            return false;
+        }
+        self.unanswered += 1;
+        while self.unanswered > 0 && self.stream.read_exact(&mut answer).is_ok() {
+            self.unanswered -= 1;
+        }
+        self.unanswered == 0 && answer == [1]
     }
 }
 
